@@ -9,7 +9,7 @@ from reap_hub.progress import Step
 from reap_hub.recipe import Recipe
 
 if TYPE_CHECKING:
-    from reap_hub.pipeline.stored import update_card
+    from reap_hub.commands.card import update_card
     from reap_hub.publishing.review import publish_reviewed
     from reap_hub.report.report import Report
     from reap_hub.result import Plan, Result
@@ -34,7 +34,7 @@ _ON_DEMAND = {
     "Report": "report.report",
     "Result": "result",
     "publish_reviewed": "publishing.review",
-    "update_card": "pipeline.stored",
+    "update_card": "commands.card",
 }
 
 if not TYPE_CHECKING:

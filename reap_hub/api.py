@@ -15,7 +15,7 @@ def push(
     source: str | Path, target: str, recipe: Recipe | None = None, *, progress: Progress = silent
 ) -> "Result":
     """Prune `source`, a Hub id or a folder, and publish it as the Hub repo `target`."""
-    from reap_hub.pipeline.job import run
+    from reap_hub.commands.prune import run
 
     return run(source, target, recipe or Recipe(), progress, on_hub=True)
 
@@ -28,14 +28,14 @@ def prune(
     progress: Progress = silent,
 ) -> "Result":
     """Prune `source`, a Hub id or a folder, into the folder `out_dir`."""
-    from reap_hub.pipeline.job import run
+    from reap_hub.commands.prune import run
 
     return run(source, str(out_dir), recipe or Recipe(), progress, on_hub=False)
 
 
 def plan(source: str | Path, recipe: Recipe | None = None) -> "Plan":
     """What pruning `source` would make and need. No weight is read."""
-    from reap_hub.pipeline.planning import make_plan
+    from reap_hub.commands.plan import make_plan
 
     return make_plan(source, recipe or Recipe())
 
@@ -49,9 +49,9 @@ def verify(
     progress: Progress = silent,
 ) -> "Report":
     """Raise VerificationError unless `model` is what its report claims, byte for byte."""
-    from reap_hub.pipeline import verification
+    from reap_hub.commands.verify import verify
 
-    return verification.verify(
+    return verify(
         model,
         revision=revision,
         source=source,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from reap_hub import network
+from reap_hub import retry
 from reap_hub.card.metadata import inherited_metadata
 from reap_hub.card.render import render_template
 from reap_hub.checkpoint.checkpoint import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, Checkpoint
@@ -21,7 +21,7 @@ from reap_hub.checkpoint.shards import Shard, ShardWriter, index_file, plan_shar
 from reap_hub.checkpoint.source import Source
 from reap_hub.checkpoint.tensors import DTYPES, TensorInfo
 from reap_hub.errors import ModelError, OptionError
-from reap_hub.pipeline.resources import work_dir
+from reap_hub.planning.resources import work_dir
 from reap_hub.publishing.destination import Destination, Publication
 from reap_hub.publishing.folder import FolderDestination
 from reap_hub.publishing.hub import HubDestination
@@ -156,7 +156,7 @@ def describe(tensor: torch.Tensor) -> TensorInfo:
 @contextmanager
 def open_checkpoint(location: str | Path, revision: str | None = None) -> Iterator[Reader]:
     """Open a folder if there is one at `location`, and otherwise a Hub repo."""
-    with network.interruptible(), closing(open_source(location, revision)) as source:
+    with retry.interruptible(), closing(open_source(location, revision)) as source:
         yield Reader(source)
 
 

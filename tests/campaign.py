@@ -56,7 +56,7 @@ class Campaign:
         self.old = zoo.build("qwen3_moe", root / "old")
         hub.seed("acme/moe", zoo.build("mixtral", root / "source"))
         self.processes = multiprocessing.get_context("forkserver")
-        modules = ["reap_hub.pipeline.job", "transformers.models.mixtral.modeling_mixtral"]
+        modules = ["reap_hub.commands.prune", "transformers.models.mixtral.modeling_mixtral"]
         self.processes.set_forkserver_preload(
             [*modules, "transformers.models.auto.tokenization_auto"]
         )

@@ -5,16 +5,16 @@ import shutil
 
 import torch
 
+from reap_hub.architecture.meta_model import HEAD, INPUTS
 from reap_hub.architecture.model import MoeModel
-from reap_hub.architecture.network import HEAD, INPUTS
 from reap_hub.checkpoint.checkpoint import Checkpoint
 from reap_hub.checkpoint.reader import read_tensors
 from reap_hub.checkpoint.source import FolderSource
 from reap_hub.streaming.batches import make_batches
 from reap_hub.streaming.device import Device
-from reap_hub.streaming.lane import Lane
 from reap_hub.streaming.model import StreamedModel
-from reap_hub.streaming.parking import Parking
+from reap_hub.streaming.offloader import ActivationOffloader
+from reap_hub.streaming.runner import LayerwiseRunner
 from tests import oracle
 
 
@@ -22,9 +22,9 @@ def open_model(folder):
     return MoeModel(Checkpoint(FolderSource(folder)))
 
 
-def read_stage(model, stage):
+def read_group(model, group):
     checkpoint = model.checkpoint
-    return read_tensors(checkpoint.source, {n: checkpoint.tensors[n] for n in stage.tensors})
+    return read_tensors(checkpoint.source, {n: checkpoint.tensors[n] for n in group.tensors})
 
 
 @torch.no_grad()
@@ -35,24 +35,24 @@ def logits(folder, rows, scratch, *, device="cpu", memory_bytes=0, restart=False
     """
     model = open_model(folder)
     device = dataclasses.replace(Device.select(device), **settings)
-    streamed = StreamedModel(model.network, device)
-    stages = {stage.part: stage for stage in model.layout.stages}
+    streamed = StreamedModel(model.meta_model, device)
+    groups = {group.part: group for group in model.layout.groups}
     batches = make_batches([row.int().numpy() for row in rows], 2 * max(map(len, rows)))
-    parking = Parking(device, memory_bytes, scratch)
-    lane, finished = Lane(streamed, batches, parking, to_head=True), []
-    streamed.load(INPUTS, read_stage(model, stages[INPUTS]))
+    parking = ActivationOffloader(device, memory_bytes, scratch)
+    lane, finished = LayerwiseRunner(streamed, batches, parking, to_head=True), []
+    streamed.load(INPUTS, read_group(model, groups[INPUTS]))
     lane.start()
     while (part := lane.waiting_for) != HEAD:
         if restart and finished and not model.looped:
             list(lane.save(scratch))
-            rebuilt = Lane(streamed, batches, parking, to_head=True)
+            rebuilt = LayerwiseRunner(streamed, batches, parking, to_head=True)
             if rebuilt.resume(scratch, finished):
                 lane, rebuilt = rebuilt, lane
             rebuilt.close()
-        with streamed.loaded(part, read_stage(model, stages[part])):
+        with streamed.loaded(part, read_group(model, groups[part])):
             lane.advance()
         finished.append(part)
-    streamed.load(HEAD, read_stage(model, stages[HEAD]))
+    streamed.load(HEAD, read_group(model, groups[HEAD]))
     results = {}
     for batch, output in zip(batches, lane.outputs(), strict=True):
         for position, row in enumerate(batch.rows):
@@ -67,12 +67,12 @@ def permute(folder, out_dir):
     routing, generator = model.routing, torch.Generator().manual_seed(0)
     size = routing.num_experts // routing.num_groups
     weights = {}
-    for stage in model.layout.stages:
+    for group in model.layout.groups:
         orders = [
             g * size + torch.randperm(size, generator=generator) for g in range(routing.num_groups)
         ]
         weights |= model.layout.rewriter(torch.cat(orders).tolist()).tensors(
-            read_stage(model, stage)
+            read_group(model, group)
         )
     oracle.save(shutil.copytree(folder, out_dir), weights)
     return out_dir

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from reap_hub.architecture.config import COUNT_KEYS, dense_model, patch_counts, read_routing
-from reap_hub.architecture.exceptions import LOOPED, REFUSED
 from reap_hub.architecture.internals import Model, ModelClass
-from reap_hub.architecture.layout import Kept, Layout, Stage
-from reap_hub.architecture.network import Network
+from reap_hub.architecture.layout import Kept, Layout, WeightGroup
+from reap_hub.architecture.meta_model import MetaModel
+from reap_hub.architecture.special_cases import LOOPED, REFUSED
 from reap_hub.checkpoint.checkpoint import CONFIG_FILE, Checkpoint
 from reap_hub.checkpoint.tensors import DTYPES, TensorInfo
 from reap_hub.errors import ModelError
@@ -59,28 +59,28 @@ class MoeModel:
         return self._build(count), count
 
     @cached_property
-    def network(self) -> Network:
+    def meta_model(self) -> MetaModel:
         return self._match(self.routing.num_experts, self._twin[0], self.checkpoint.tensors)
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.network, *self._twin, self.checkpoint.tensors)
+        return Layout(self.meta_model, *self._twin, self.checkpoint.tensors)
 
-    def pruned_network(self, keep: int) -> Network:
+    def pruned_meta_model(self, keep: int) -> MetaModel:
         """Built from the patched config and the output's tensors, as a user's loader will."""
-        return self._match(keep, self.network.model, self.layout.pruned_tensors(keep))
+        return self._match(keep, self.meta_model.model, self.layout.pruned_tensors(keep))
 
-    def describe_mixed(self, pruned: Network, stage: Stage, kept: Sequence[int]) -> None:
-        """Tell a pruned network how a mixed stage is stored, now that its experts are chosen."""
-        found = find_weights(self.layout.pruned_stage(stage, kept), self.quantisation)
+    def describe_mixed(self, pruned: MetaModel, group: WeightGroup, kept: Sequence[int]) -> None:
+        """Tell a pruned meta model how a mixed group is stored, now that its experts are chosen."""
+        found = find_weights(self.layout.pruned_group(group, kept), self.quantisation)
         pruned.weights = {**pruned.weights, **found}
 
     def _build(self, count: int) -> Model:
         return self.model_class.build(json.loads(self._config_text(count)), self.dtype)
 
-    def _match(self, count: int, twin: Model, tensors: Mapping[str, TensorInfo]) -> Network:
+    def _match(self, count: int, twin: Model, tensors: Mapping[str, TensorInfo]) -> MetaModel:
         weights = find_weights(tensors, self.quantisation)
-        return Network(self._build(count), twin, weights, num_experts=count, dtype=self.dtype)
+        return MetaModel(self._build(count), twin, weights, num_experts=count, dtype=self.dtype)
 
     def _config_text(self, count: int) -> bytes:
         return patch_counts(
@@ -88,7 +88,7 @@ class MoeModel:
         )
 
     def config_files(self, keep: int, kept: Kept) -> dict[str, bytes]:
-        """The files that describe the experts, given the kept ids of each pruned stage."""
+        """The files that describe the experts, given the kept ids of each pruned group."""
         rename = self.layout.module_renamer(kept)
         files = {CONFIG_FILE: self._config_text(keep)}
         config = json.loads(files[CONFIG_FILE])
@@ -105,23 +105,23 @@ class MoeModel:
             )
         return files
 
-    def size(self, network: Network, tensors: Mapping[str, TensorInfo]) -> ModelSize:
+    def size(self, meta_model: MetaModel, tensors: Mapping[str, TensorInfo]) -> ModelSize:
         """Parameters as transformers counts them: tied ones once, and MTP layers not at all."""
         counts = {
             name: parameter.numel()
-            for name, parameter in network.model.named_parameters()
-            if name not in network.tied
+            for name, parameter in meta_model.model.named_parameters()
+            if name not in meta_model.tied
         }
         routed = sum(
             parameter.numel()
-            for part in network.parts.values()
+            for part in meta_model.parts.values()
             if part.kind == "layer" and part.experts
             for parameter in part.experts.module.parameters()
         )
-        towers = sum(count for name, count in counts.items() if network.is_in_tower(name))
-        idle = routed - routed * self.routing.top_k // network.num_experts
+        towers = sum(count for name, count in counts.items() if meta_model.is_in_tower(name))
+        idle = routed - routed * self.routing.top_k // meta_model.num_experts
         return ModelSize(
-            experts=network.num_experts,
+            experts=meta_model.num_experts,
             total_parameters=sum(counts.values()),
             active_parameters=sum(counts.values()) - idle - towers,
             bytes=sum(tensor.num_bytes for tensor in tensors.values()),
@@ -131,7 +131,7 @@ class MoeModel:
     def towers(self) -> tuple[str, ...]:
         """The kinds of input, besides text, that the model takes."""
         sections = " ".join(name for name, value in self.checkpoint.config.items() if value)
-        has_weights = bool(self.network.towers) or "text_config" in self.checkpoint.config
+        has_weights = bool(self.meta_model.towers) or "text_config" in self.checkpoint.config
         kinds = {"vision": ("vision_", "visual_"), "audio": ("audio_", "sound_", "speech_")}
         return tuple(
             k for k, marks in kinds.items() if has_weights and any(m in sections for m in marks)

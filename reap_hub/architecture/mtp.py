@@ -8,30 +8,30 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from reap_hub.architecture.cuts import Cut, OneExpert, Stacked, unaccounted
+from reap_hub.architecture.meta_model import MetaModel
 from reap_hub.architecture.names import is_within, layer_prefix, split_at_expert
-from reap_hub.architecture.network import Network
 from reap_hub.errors import ModelError
 
 _MTP = re.compile(r"(?:.*\.)?(?:mtp|nextn)\w*(?=\.)")
 _ONE_EXPERT = re.compile(r"(?<!shared_)experts\.\d+\.")
 
 
-def mtp_layer(name: str, target: str, network: Network) -> str | None:
+def mtp_layer(name: str, target: str, meta_model: MetaModel) -> str | None:
     """The MTP layer that an unmatched weight is in, if any. `target` is its name in the model."""
     if match := _MTP.match(name):
         layer = layer_prefix(name)
         return match[0] if layer == name or "experts." in layer else layer
-    past_the_last = layer_prefix(target) not in network.parts
-    in_stack = is_within(target, network.stack) or re.match(r"(model\.)?layers\.\d", name)
+    past_the_last = layer_prefix(target) not in meta_model.parts
+    in_stack = is_within(target, meta_model.stack) or re.match(r"(model\.)?layers\.\d", name)
     return layer_prefix(name) if past_the_last and in_stack else None
 
 
 def find_mtp_cuts(
-    layer: str, names: list[str], network: Network, main_cuts: Mapping[str, Cut]
+    layer: str, names: list[str], meta_model: MetaModel, main_cuts: Mapping[str, Cut]
 ) -> dict[str, Cut] | None:
     """None if the layer's experts are a pool of another size, which the config does not govern."""
-    weights, num_experts = network.weights, network.num_experts
-    known = _main_layer_tensors(network, main_cuts)
+    weights, num_experts = meta_model.weights, meta_model.num_experts
+    known = _main_layer_tensors(meta_model, main_cuts)
     cuts: dict[str, Cut] = {}
     unknown = []
     counts: dict[str, float] = defaultdict(int)
@@ -69,10 +69,10 @@ def find_mtp_cuts(
     return cuts
 
 
-def _main_layer_tensors(network: Network, cuts: Mapping[str, Cut]) -> dict[str, Cut | None]:
+def _main_layer_tensors(meta_model: MetaModel, cuts: Mapping[str, Cut]) -> dict[str, Cut | None]:
     """Each name within a main layer, with its cut if it has one."""
     known: dict[str, Cut | None] = {}
-    for part in network.parts.values():
+    for part in meta_model.parts.values():
         if part.kind != "layer" or not part.experts:
             continue
         for conversion in part.conversions:

@@ -1,6 +1,6 @@
 """How experts were ranked, and what other criteria and other sizes gave."""
 
-from reap_hub.card import figures
+from reap_hub.card import formatting
 from reap_hub.card.markdown import Table, link
 from reap_hub.card.provenance import HUB
 from reap_hub.recipe import Criterion
@@ -48,11 +48,11 @@ def method(report: Report) -> str:
     if protected := [f"{e} in {layer.name}" for layer in report.layers for e in layer.protected]:
         sentences.append(
             "Super experts, whose largest outputs tower over their layer's, were kept despite "
-            f"low scores: {figures.listing(protected)}."
+            f"low scores: {formatting.listing(protected)}."
         )
     if repaired := [layer for layer in report.layers if layer.repair and layer.repair.tensors]:
         sentences.append(
-            f"In {len(repaired)} of {figures.count(len(report.layers), 'layer')}, marked below, "
+            f"In {len(repaired)} of {formatting.count(len(report.layers), 'layer')}, marked below, "
             "the kept experts' down projections were then refitted toward the intact model, by "
             "ridge regression on the same text and some random tokens. The report names each "
             "changed tensor. All others are the original's bytes."
@@ -84,8 +84,8 @@ def sibling_table(report: Report) -> Table:
             "This model"
             if model is this
             else link(model.target, f"{HUB}/{model.target}" if report.on_hub else None),
-            figures.count(model.size.experts),
-            figures.size(model.size.bytes),
+            formatting.count(model.size.experts),
+            formatting.size(model.size.bytes),
             *_quality(model.evaluation),
         )
         for model in sorted([this, *others], key=lambda model: -model.size.experts)
@@ -98,9 +98,9 @@ def _quality(evaluation: Evaluation | None) -> tuple[str, ...]:
     if evaluation is None:
         return ("",) * len(_QUALITY)
     return (
-        figures.perplexity(evaluation.overall.pruned_perplexity),
-        figures.percent(evaluation.overall.increase),
-        figures.percent(evaluation.worst.increase),
+        formatting.perplexity(evaluation.overall.pruned_perplexity),
+        formatting.percent(evaluation.overall.increase),
+        formatting.percent(evaluation.worst.increase),
         f"{evaluation.overall.kl_divergence:.3f}",
-        figures.share(evaluation.overall.top1_agreement),
+        formatting.share(evaluation.overall.top1_agreement),
     )

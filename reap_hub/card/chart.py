@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from reap_hub.card import figures
+from reap_hub.card import formatting
 from reap_hub.card.verdict import GRADES, WORST_GRADE, grade
 from reap_hub.report.layers import LayerReport
 from reap_hub.report.report import Report
@@ -109,7 +109,7 @@ def _quality_panel(report: Report) -> Image.Image:
             for cap in first, last:
                 draw.line((cap, y - 7, cap, y + 7), INK, 3)
             end = max(end, last)
-        _write(draw, end + 14, y, figures.percent(quality.increase), fill=INK)
+        _write(draw, end + 14, y, formatting.percent(quality.increase), fill=INK)
     draw.line((x(0), TITLE, x(0), TITLE + BAR * len(bars)), MUTED, 2)
     _legend(draw, [(colour, name) for name, colour in GRADE_COLOURS.items()])
     return panel

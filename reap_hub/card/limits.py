@@ -1,6 +1,6 @@
 """What a reader should know before relying on the model, in plain sentences."""
 
-from reap_hub.card import figures
+from reap_hub.card import formatting
 from reap_hub.report.layers import FEW_TOKENS
 from reap_hub.report.report import EngineLimit, Report
 
@@ -50,8 +50,8 @@ def limits(report: Report) -> list[str]:
     if towers := list(report.source.towers):
         sentences.append(
             f"Calibration used text only. These parts were copied unchanged: "
-            f"{figures.listing(towers)}. Their input passes through the pruned experts, so image "
-            "and audio abilities are uncalibrated and may be much worse."
+            f"{formatting.listing(towers)}. Their input passes through the pruned experts, so "
+            "image and audio abilities are uncalibrated and may be much worse."
         )
     mtp = [layer for layer in report.layers if layer.mtp]
     for scored, method in (
@@ -60,12 +60,12 @@ def limits(report: Report) -> list[str]:
     ):
         if names := [layer.name for layer in mtp if bool(layer.statistics) == scored]:
             sentences.append(
-                f"Multi-token-prediction (MTP) experts in {figures.listing(names)} were pruned "
+                f"Multi-token-prediction (MTP) experts in {formatting.listing(names)} were pruned "
                 f"to the same count, {method}."
             )
     if names := [layer.name for layer in report.layers if not (layer.mtp or layer.statistics)]:
         sentences.append(
-            f"Experts in {figures.listing(names)} were ranked by their weights alone, "
+            f"Experts in {formatting.listing(names)} were ranked by their weights alone, "
             "with no calibration."
         )
     return [*sentences, *report.notes]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from reap_hub.card import figures
+from reap_hub.card import formatting
 from reap_hub.card.markdown import Table, link
 from reap_hub.report.data import DataUse
 from reap_hub.report.report import Report
@@ -34,14 +34,14 @@ def data_table(sources: Sequence[DataUse]) -> Table:
             (
                 link(name, repo and f"{HUB}/datasets/{repo}/tree/{source.revision}"),
                 (source.revision or "")[:10],
-                figures.count(source.rows) + skipped,
-                figures.count(source.tokens),
-                figures.share(source.tokens / total) if total else "",
+                formatting.count(source.rows) + skipped,
+                formatting.count(source.tokens),
+                formatting.share(source.tokens / total) if total else "",
             )
         )
     if len(sources) > 1:
         num_rows = sum(source.rows for source in sources)
-        rows.append(("Total", "", figures.count(num_rows), figures.count(total), ""))
+        rows.append(("Total", "", formatting.count(num_rows), formatting.count(total), ""))
     return Table(("Source", "Revision", "Rows", "Tokens", "Share"), rows, text_columns=2)
 
 
@@ -52,7 +52,9 @@ def layer_table(report: Report) -> Table:
     for layer in report.layers:
         removed = sorted(set(range(report.original.experts)) - set(layer.kept))
         tokens = layer.tokens
-        lost = figures.share(sum(tokens[e] for e in removed) / sum(tokens)) if any(tokens) else ""
+        lost = (
+            formatting.share(sum(tokens[e] for e in removed) / sum(tokens)) if any(tokens) else ""
+        )
         ids = ", ".join(map(str, layer.kept if show_kept else removed))
         marks = " (MTP)" * layer.mtp + " (refitted)" * bool(layer.repair and layer.repair.tensors)
         rows.append((layer.name + marks, ids, lost))

@@ -7,10 +7,10 @@ from typing import Any
 from reap_hub.card import (
     alternatives,
     chart,
-    figures,
+    formatting,
     limits,
+    placeholder_report,
     provenance,
-    rehearsal,
     sandbox,
     table,
     usage,
@@ -38,8 +38,8 @@ def draft_card(report: Report, template: Path | None = None) -> bytes:
     Raises OptionError if `template` would fail once there are results.
     """
     if template:
-        sandbox.check(template, _values(rehearsal.complete_report(report)))
-        sandbox.render(template, _values(rehearsal.expected_report(report)))
+        sandbox.check(template, _values(placeholder_report.complete_report(report)))
+        sandbox.render(template, _values(placeholder_report.expected_report(report)))
     draft = sandbox.BUILT_IN / "draft.md.jinja"
     return render_template(draft, card_metadata(report), report=report)
 
@@ -73,13 +73,13 @@ def _values(report: Report) -> dict[str, Any]:
         "name": report.target.rpartition("/")[2],
         "source_url": provenance.source_url(report),
         "license": _license(report.source.metadata),
-        "removed": figures.share(1 - pruned.experts / original.experts).replace(".0%", "%"),
+        "removed": formatting.share(1 - pruned.experts / original.experts).replace(".0%", "%"),
         "saved": f"{1 - pruned.bytes / original.bytes:.0%}",
         "verdict": verdict(report),
         "findings": other_findings(report),
         "grades": GRADES,
         "demo": bool(report.calibration) and all(data.demo for data in report.calibration),
-        "interval": figures.interval(overall.increase_interval) if overall else "",
+        "interval": formatting.interval(overall.increase_interval) if overall else "",
         "calibration_tokens": sum(data.tokens for data in report.calibration),
         "overall_table": table.overall_table(report),
         "source_table": table.source_table(report),
@@ -109,6 +109,6 @@ def _license(metadata: dict[str, Any]) -> dict[str, str | None]:
     name = metadata.get("license_name") or metadata.get("license") or []
     url = str(metadata.get("license_link", ""))
     return {
-        "name": figures.listing(list(map(str, name if isinstance(name, list) else [name]))),
+        "name": formatting.listing(list(map(str, name if isinstance(name, list) else [name]))),
         "url": url if re.fullmatch(r"https?://\S+|[\w./-]+", url) else None,
     }

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import FileSystemLoader, StrictUndefined, TemplateSyntaxError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from reap_hub.card import figures, markdown
+from reap_hub.card import formatting, markdown
 from reap_hub.errors import OptionError
 
 BUILT_IN = Path(str(files("reap_hub.templates")))
@@ -32,11 +32,11 @@ _ENVIRONMENT.filters |= {
     "lines": markdown.lines,
     "link": markdown.link,
     "table": markdown.table,
-    "number": figures.count,
-    "parameters": figures.parameters,
-    "percent": figures.percent,
-    "share": figures.share,
-    "size": figures.size,
+    "number": formatting.count,
+    "parameters": formatting.parameters,
+    "percent": formatting.percent,
+    "share": formatting.share,
+    "size": formatting.size,
 }
 
 

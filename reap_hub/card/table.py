@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from reap_hub.card import figures
+from reap_hub.card import formatting
 from reap_hub.card.markdown import Table, lines
 from reap_hub.report.report import ModelSize, Report
 from reap_hub.report.results import GenerationBenchmark, GenerationRun, Quality, TaskResult
@@ -22,7 +22,7 @@ def comparison_rows(report: Report) -> list[Row]:
             named += [(f"Perplexity, {source.name}", source) for source in evaluation.sources]
         for name, quality in named:
             measure, before, after, change = _perplexity_row(name, quality)
-            interval = figures.interval(quality.increase_interval)
+            interval = formatting.interval(quality.increase_interval)
             rows.append((measure, before, after, f"{change} ({interval})" if interval else change))
         rows += _divergence_rows(evaluation.overall)
     rows += [
@@ -35,13 +35,13 @@ def comparison_rows(report: Report) -> list[Row]:
 def size_rows(original: ModelSize, pruned: ModelSize) -> list[Row]:
     def row(measure: str, field: str, show: Callable[[int], str]) -> Row:
         before, after = getattr(original, field), getattr(pruned, field)
-        return measure, show(before), show(after), figures.change(before, after)
+        return measure, show(before), show(after), formatting.change(before, after)
 
     return [
-        row("Experts per layer", "experts", figures.count),
-        row("Total parameters", "total_parameters", figures.parameters),
-        row("Active parameters", "active_parameters", figures.parameters),
-        row("Size on disk", "bytes", figures.size),
+        row("Experts per layer", "experts", formatting.count),
+        row("Total parameters", "total_parameters", formatting.parameters),
+        row("Active parameters", "active_parameters", formatting.parameters),
+        row("Size on disk", "bytes", formatting.size),
     ]
 
 
@@ -58,14 +58,14 @@ def overall_table(report: Report) -> Table:
 
 def _perplexity_row(measure: str, quality: Quality) -> Row:
     before, after = quality.original_perplexity, quality.pruned_perplexity
-    change = figures.percent(quality.increase)
-    return measure, figures.perplexity(before), figures.perplexity(after), change
+    change = formatting.percent(quality.increase)
+    return measure, formatting.perplexity(before), formatting.perplexity(after), change
 
 
 def _divergence_rows(quality: Quality) -> list[Row]:
     return [
         ("KL divergence", "0", f"{quality.kl_divergence:.3f}", ""),
-        ("Top-1 agreement", "100%", figures.share(quality.top1_agreement), ""),
+        ("Top-1 agreement", "100%", formatting.share(quality.top1_agreement), ""),
     ]
 
 
@@ -76,13 +76,13 @@ def source_table(report: Report) -> Table:
     rows = [
         (
             source.name,
-            figures.count(source.tokens),
-            f"{figures.perplexity(source.original_perplexity)} → "
-            f"{figures.perplexity(source.pruned_perplexity)}",
-            figures.percent(source.increase),
-            figures.interval(source.increase_interval) or "one row",
+            formatting.count(source.tokens),
+            f"{formatting.perplexity(source.original_perplexity)} → "
+            f"{formatting.perplexity(source.pruned_perplexity)}",
+            formatting.percent(source.increase),
+            formatting.interval(source.increase_interval) or "one row",
             f"{source.kl_divergence:.3f}",
-            figures.share(source.top1_agreement),
+            formatting.share(source.top1_agreement),
         )
         for source in sorted(sources, key=lambda source: -source.increase)
     ]
@@ -95,10 +95,10 @@ def task_table(report: Report) -> Table:
         (
             _task_name(task) + " †" * task.imported,
             task.metric,
-            "" if task.rows is None else figures.count(task.rows),
+            "" if task.rows is None else formatting.count(task.rows),
             *_task_scores(task),
             _task_change(task),
-            "" if task.recovery is None else figures.share(task.recovery),
+            "" if task.recovery is None else formatting.share(task.recovery),
         )
         for task in report.tasks
     ]
@@ -112,7 +112,7 @@ def _task_name(task: TaskResult) -> str:
 def _task_scores(task: TaskResult) -> tuple[str, str]:
     def show(value: float, stderr: float | None) -> str:
         if task.is_accuracy:
-            return figures.share(value) + ("" if stderr is None else f" ± {100 * stderr:.1f}")
+            return formatting.share(value) + ("" if stderr is None else f" ± {100 * stderr:.1f}")
         return f"{value:.4g}" + ("" if stderr is None else f" ± {stderr:.2g}")
 
     return show(task.original, task.original_stderr), show(task.pruned, task.pruned_stderr)
@@ -135,9 +135,9 @@ def _generation_rows(benchmark: GenerationBenchmark) -> list[Row]:
         measure: str,
         read: Callable[[GenerationRun], float],
         show: Callable[[float], str],
-        compare: Callable[[float, float], str] = figures.change,
+        compare: Callable[[float, float], str] = formatting.change,
     ) -> Row:
-        before, after = (show(read(run)) if run else figures.NOT_MEASURED for run in runs)
+        before, after = (show(read(run)) if run else formatting.NOT_MEASURED for run in runs)
         change = compare(read(runs[0]), read(runs[1])) if runs[0] and runs[1] else ""
         return measure, before, after, change
 
@@ -148,7 +148,7 @@ def _generation_rows(benchmark: GenerationBenchmark) -> list[Row]:
         )
 
     return [
-        row("Peak memory", lambda run: run.peak_memory_bytes, lambda n: figures.size(int(n))),
+        row("Peak memory", lambda run: run.peak_memory_bytes, lambda n: formatting.size(int(n))),
         row("Load time", lambda run: run.load_seconds, "{:.1f} s".format),
         row("Tokens per second", lambda run: run.tokens_per_second, "{:.1f}".format),
         tally("Generations that loop", lambda run: run.num_looped),
@@ -167,7 +167,7 @@ def sample_table(report: Report) -> Table:
         return Table(header, [])
 
     def excerpt(run: GenerationRun | None, index: int) -> str:
-        whole = run.outputs[index].text if run else figures.NOT_MEASURED
+        whole = run.outputs[index].text if run else formatting.NOT_MEASURED
         return lines(whole[:SAMPLE_LENGTH] + "…" * (len(whole) > SAMPLE_LENGTH))
 
     rows = [

@@ -1,6 +1,6 @@
 """What pruning cost, in one line."""
 
-from reap_hub.card import figures
+from reap_hub.card import formatting
 from reap_hub.report.report import Report
 
 GRADES = ((5, "preserved"), (10, "slightly degraded"))
@@ -18,13 +18,13 @@ def verdict(report: Report) -> str:
         return "Perplexity was not measured, so there is no verdict on quality."
     overall, worst = report.evaluation.overall, report.evaluation.worst
     opening = f"Quality is {grade(overall.increase)}"
-    result = f"perplexity {figures.percent(overall.increase)}"
+    result = f"perplexity {formatting.percent(overall.increase)}"
     if len(report.evaluation.sources) == 1:
         return f"{opening} on the one held-out source, {worst.name}: {result}."
     differs = grade(worst.increase) != grade(overall.increase)
     return (
         f"{opening} overall: {result} on held-out text. "
-        f"The worst source is {worst.name}, at {figures.percent(worst.increase)}"
+        f"The worst source is {worst.name}, at {formatting.percent(worst.increase)}"
         + (f", which is {grade(worst.increase)}." if differs else ".")
     )
 
@@ -36,8 +36,8 @@ def other_findings(report: Report) -> list[str]:
         worst = min(tasks, key=lambda task: task.recovery or 0)
         which = "The lowest task recovery is on" if len(tasks) > 1 else "Task accuracy on"
         findings.append(
-            f"{which} {worst.task} ({worst.metric}): {figures.share(worst.pruned)}, "
-            f"against the original's {figures.share(worst.original)}."
+            f"{which} {worst.task} ({worst.metric}): {formatting.share(worst.pruned)}, "
+            f"against the original's {formatting.share(worst.original)}."
         )
     if report.generation and (pruned := report.generation.pruned) and pruned.num_looped:
         original = report.generation.original

@@ -20,7 +20,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     validate_repo_id,
 )
 
-from reap_hub import network
+from reap_hub import retry
 from reap_hub.checkpoint.ranges import open_range
 from reap_hub.checkpoint.source import FolderSource, Source
 from reap_hub.errors import ModelError, NetworkError, OptionError
@@ -61,13 +61,13 @@ class HubSource(Source):
         self._closed = threading.Event()
         api, doing = HfApi(), f"looking up {repo_id}"
         try:
-            info = network.retry(lambda: api.model_info(repo_id, revision=revision), doing)
+            info = retry.call(lambda: api.model_info(repo_id, revision=revision), doing)
             assert info.sha is not None
             # The Hub answers to an old name, or another letter case, with the repo's real id.
             self.name, self.commit, self.gated = info.id, info.sha, info.gated or None
             if self.gated:
-                network.retry(lambda: api.auth_check(self.name), doing)
-            tree = network.retry(
+                retry.call(lambda: api.auth_check(self.name), doing)
+            tree = retry.call(
                 lambda: list(api.list_repo_tree(self.name, recursive=True, revision=self.commit)),
                 doing,
             )
@@ -109,7 +109,7 @@ class HubSource(Source):
             return
         try:
             while pending:
-                network.retry(
+                retry.call(
                     lambda: self._fetch(path, end, pending),
                     f"reading {path} of {self.name}",
                     self._closed,
@@ -137,7 +137,7 @@ class HubSource(Source):
             try:
                 for chunk in response.iter_bytes():
                     if self._closed.is_set():
-                        raise network.Stopped(f"Stopped reading {path}.")
+                        raise retry.Stopped(f"Stopped reading {path}.")
                     position += len(chunk)
                     if position > end:
                         raise NetworkError(f"The Hub sent more of {path} than was asked for.")
@@ -159,7 +159,7 @@ class HubSource(Source):
                 f"if it is private, {sign_in}."
             )
         return ModelError(
-            f"The Hub refused to serve {self.name} ({network.describe(error)}). "
+            f"The Hub refused to serve {self.name} ({retry.describe(error)}). "
             f"Check that the repo is available, and {sign_in}."
         )
 

@@ -11,7 +11,7 @@ import rich.progress
 from rich.console import Console
 from rich.table import Table
 
-from reap_hub.card import figures
+from reap_hub.card import formatting
 from reap_hub.card.limits import engine_limit, engine_limits
 from reap_hub.card.table import comparison_rows, size_rows
 from reap_hub.card.verdict import verdict
@@ -134,6 +134,6 @@ def show_plan(plan: Plan) -> None:
     console.print(f"\nOn {plan.device}, with up to {plan.calibration_tokens:,} calibration tokens:")
     for name, num_bytes in needs.items():
         if num_bytes:
-            console.print(f"  {name:<16}{figures.size(num_bytes):>9}")
+            console.print(f"  {name:<16}{formatting.size(num_bytes):>9}")
     for note in plan.notes:
         console.print(note)

@@ -49,7 +49,7 @@ class RowTemplate:
             raise ValueError(f"--row-template fails: {error}") from None
 
 
-class Layout:
+class RowReader:
     """How to read the rows of one source, judged from its first rows."""
 
     def __init__(self, head: Sequence[Columns], template: RowTemplate | None) -> None:

@@ -17,33 +17,33 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from reap_hub import network
+from reap_hub import retry
 from reap_hub.checkpoint.ranges import open_range
-from reap_hub.data.scan import DataFile, Source
+from reap_hub.data.scan import DataFile, DataSource
 from reap_hub.data.spec import HubDataset
 from reap_hub.errors import DataError, NetworkError, ReapHubError
 
 _BLOCK_BYTES = 2**20
 
 
-def hub_source(dataset: HubDataset) -> Source:
+def hub_source(dataset: HubDataset) -> DataSource:
     doing = f"reading the dataset {dataset.name}"
     with _naming(dataset):
-        info = network.retry(
+        info = retry.call(
             lambda: HfApi().dataset_info(dataset.repo, revision=dataset.revision), doing
         )
         if info.gated:
-            network.retry(lambda: HfApi().auth_check(info.id, repo_type="dataset"), doing)
+            retry.call(lambda: HfApi().auth_check(info.id, repo_type="dataset"), doing)
         # The Hub answers for a renamed dataset with its present id.
         pinned = replace(dataset, repo=info.id, revision=info.sha)
-        splits = network.retry(lambda: _splits(pinned), doing)
+        splits = retry.call(lambda: _splits(pinned), doing)
         pinned = replace(pinned, split=_choose_split(dataset, list(splits)))
         paths = splits[str(pinned.split)]
-        sizes = network.retry(lambda: _sizes(pinned, paths), doing)
+        sizes = retry.call(lambda: _sizes(pinned, paths), doing)
     files = (
         DataFile(path, sizes[path], partial(_open, pinned, path, sizes[path])) for path in paths
     )
-    return Source(pinned, pinned.revision, tuple(files))
+    return DataSource(pinned, pinned.revision, tuple(files))
 
 
 def _splits(dataset: HubDataset) -> dict[str, list[str]]:
@@ -116,7 +116,7 @@ def _naming(dataset: HubDataset) -> Iterator[None]:
             )
         else:
             message = (
-                f"Cannot read the dataset {dataset.name} ({network.describe(error)}). "
+                f"Cannot read the dataset {dataset.name} ({retry.describe(error)}). "
                 "Check it against the dataset's card; the form is name[subset](split)."
             )
         raise DataError(message) from None
@@ -150,7 +150,7 @@ class _RemoteFile(io.RawIOBase):
             end = min(self._position + max(len(buffer), _BLOCK_BYTES), self._size)
             doing = f"reading {self._path} of the dataset {self._dataset.name}"
             with _naming(self._dataset):
-                self._block = network.retry(lambda: self._fetch(self._position, end), doing)
+                self._block = retry.call(lambda: self._fetch(self._position, end), doing)
             self._block_start = self._position
         start = self._position - self._block_start
         data = self._block[start : start + len(buffer)]

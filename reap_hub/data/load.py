@@ -12,7 +12,7 @@ from reap_hub.data.columns import RowTemplate
 from reap_hub.data.corpus import Corpus, Row, fingerprint
 from reap_hub.data.encode import Encoder, Text
 from reap_hub.data.pool import Pool, draw_pool
-from reap_hub.data.scan import Source, local_source
+from reap_hub.data.scan import DataSource, local_source
 from reap_hub.data.spec import (
     DEFAULT_MIX,
     SAMPLE_PATH,
@@ -152,7 +152,7 @@ def _draw_pools(
     }
 
 
-def _find(origin: Origin) -> Source:
+def _find(origin: Origin) -> DataSource:
     if isinstance(origin, LocalFile):
         return local_source(origin)
     from reap_hub.data.hub import hub_source  # Importing `datasets` takes a second or more.

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from reap_hub.data.columns import Example, Layout, RowTemplate
-from reap_hub.data.scan import Source, scan
+from reap_hub.data.columns import Example, RowReader, RowTemplate
+from reap_hub.data.scan import DataSource, scan
 from reap_hub.errors import DataError
 
 _HEAD_ROWS = 100
@@ -15,7 +15,7 @@ _HEAD_ROWS = 100
 
 @dataclass(frozen=True)
 class Pool:
-    source: Source
+    source: DataSource
     examples: list[Example]
     """In shuffled order."""
     skipped_rows: int
@@ -23,12 +23,12 @@ class Pool:
     template_problem: str | None
 
 
-def draw_pool(source: Source, size: int, seed: int, template: RowTemplate | None) -> Pool:
+def draw_pool(source: DataSource, size: int, seed: int, template: RowTemplate | None) -> Pool:
     name = source.origin.name
     rows = scan(source.files, size, seed)
     head = list(islice(rows, _HEAD_ROWS))
     try:
-        layout = Layout(head, template)
+        layout = RowReader(head, template)
     except ValueError as error:
         raise DataError(f"{name}: {error}.") from None
     skipped = 0

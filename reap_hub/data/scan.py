@@ -25,7 +25,7 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """An origin whose files are known. A Hub dataset has its split and commit filled in."""
 
     origin: Origin
@@ -33,7 +33,7 @@ class Source:
     files: tuple[DataFile, ...]
 
 
-def local_source(origin: LocalFile) -> Source:
+def local_source(origin: LocalFile) -> DataSource:
     path = origin.path
     try:
         with path.open("rb") as file:
@@ -46,7 +46,7 @@ def local_source(origin: LocalFile) -> Source:
             digest = hashlib.file_digest(file, "sha256").hexdigest() if size <= MAX_HASHED else None
     except OSError as error:
         raise DataError(f"Cannot read {path.name}: {error.strerror}.") from None
-    return Source(origin, digest, (DataFile(path.name, size, lambda: path.open("rb")),))
+    return DataSource(origin, digest, (DataFile(path.name, size, lambda: path.open("rb")),))
 
 
 def scan(files: Sequence[DataFile], rows: int, seed: int) -> Iterator[Columns]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from reap_hub.architecture.experts import hidden_states
 from reap_hub.streaming.batches import Batch, make_batches
-from reap_hub.streaming.lane import Lane
+from reap_hub.streaming.runner import LayerwiseRunner
 
 SUMS = ("original_nll", "pruned_nll", "kl", "agreed", "original_misses", "pruned_misses")
 """Per row, over its predicted tokens. A miss is a token that was not the model's first choice."""
@@ -21,7 +21,7 @@ MIN_CHUNK_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Question:
+class LoglikelihoodRequest:
     """How well are the last `num_targets` tokens predicted? The model reads all but the last."""
 
     tokens: NDArray[np.int32]
@@ -29,22 +29,24 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class EvalBatch:
     """A batch, and the questions that its rows answer."""
 
     batch: Batch
-    questions: dict[int, tuple[int, Question]]
+    questions: dict[int, tuple[int, LoglikelihoodRequest]]
     """By the question's number: the batch's row, and the question."""
 
 
-def make_sheets(questions: dict[int, Question], max_tokens: int) -> list[Sheet]:
+def make_eval_batches(
+    questions: dict[int, LoglikelihoodRequest], max_tokens: int
+) -> list[EvalBatch]:
     """Questions that differ only in their last token, as multiple choices do, share a row."""
     by_input = defaultdict(list)
     for number, question in questions.items():
         by_input[question.tokens[:-1].tobytes()].append(number)
     groups = list(by_input.values())
     return [
-        Sheet(
+        EvalBatch(
             batch, {n: (row, questions[n]) for row, i in enumerate(batch.rows) for n in groups[i]}
         )
         for batch in make_batches([questions[group[0]].tokens[:-1] for group in groups], max_tokens)
@@ -52,12 +54,15 @@ def make_sheets(questions: dict[int, Question], max_tokens: int) -> list[Sheet]:
 
 
 def score(
-    sheets: Sequence[Sheet], original: Lane, pruned: Sequence[Lane], num_questions: int
+    sheets: Sequence[EvalBatch],
+    original: LayerwiseRunner,
+    pruned: Sequence[LayerwiseRunner],
+    num_questions: int,
 ) -> torch.Tensor:
     """[pruned lane, question, SUMS]. The heads must be loaded. A lane may end before the others."""
     device = original.model.device.torch
     sums = torch.zeros(len(pruned), num_questions, len(SUMS), dtype=torch.float64, device=device)
-    vocabulary = original.model.network.model.config.get_text_config().vocab_size
+    vocabulary = original.model.meta_model.model.config.get_text_config().vocab_size
     size = chunk_rows(device, vocabulary)
     streams = [lane.outputs() for lane in pruned]
     for sheet, output in zip(sheets, original.outputs(), strict=True):
@@ -88,7 +93,7 @@ def chunk_rows(device: torch.device, vocabulary: int) -> int:
     return max(MIN_CHUNK_ROWS, LOGITS_PER_CHUNK[device.type] // vocabulary)
 
 
-def _places(sheet: Sheet) -> torch.Tensor:
+def _places(sheet: EvalBatch) -> torch.Tensor:
     """[4, predicted tokens]: the question's number, the row, the position and the target."""
     places = []
     for number, (row, question) in sheet.questions.items():
@@ -100,7 +105,7 @@ def _places(sheet: Sheet) -> torch.Tensor:
 
 
 def _log_probabilities(
-    lane: Lane, output: Any, rows: torch.Tensor, positions: torch.Tensor
+    lane: LayerwiseRunner, output: Any, rows: torch.Tensor, positions: torch.Tensor
 ) -> torch.Tensor:
     logits = lane.model.logits(output, hidden_states(output)[rows, positions])
     return logits.log_softmax(1, dtype=torch.float32)

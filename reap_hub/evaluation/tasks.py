@@ -18,7 +18,7 @@ from unittest.mock import patch
 import numpy as np
 
 from reap_hub.errors import DataError, OptionError, ReapHubError
-from reap_hub.evaluation.scoring import Question
+from reap_hub.evaluation.scoring import LoglikelihoodRequest
 from reap_hub.evaluation.task_results import HarnessResults, pair_results
 from reap_hub.report.results import TaskResult
 
@@ -61,7 +61,7 @@ class TaskSuite:
         for task in self._loaded["tasks"].values():
             task.build_all_requests = lambda **_: None  # Both models get these very prompts.
         self.requests = [
-            Question(np.frombuffer(tokens, np.int32).copy(), num_targets)
+            LoglikelihoodRequest(np.frombuffer(tokens, np.int32).copy(), num_targets)
             for tokens, num_targets in self._model.answers
         ]
 

@@ -1,1 +1,1 @@
-"""The job from end to end. `single_pass` holds the algorithm, and `job` all that surrounds it."""
+"""The pass over the layers."""

@@ -14,50 +14,48 @@ from numpy.typing import NDArray
 from reap_hub.errors import ResourceError
 from reap_hub.evaluation.quality import evaluate
 from reap_hub.evaluation.scoring import SUMS
-from reap_hub.pipeline import resources
-from reap_hub.pipeline.blueprint import Blueprint
 from reap_hub.pipeline.outputs import Output, Outputs
-from reap_hub.pipeline.ranks import Ranks
 from reap_hub.pipeline.single_pass import SinglePass
-from reap_hub.pipeline.text import Text
 from reap_hub.pipeline.work import Outcome, Variant, Work
-from reap_hub.pipeline.workspace import workspace_of
+from reap_hub.planning import resources
+from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.planning.text import RunText
+from reap_hub.planning.workspace import workspace_of
 from reap_hub.progress import Progress, silent
 from reap_hub.pruning.selection import Selector
 from reap_hub.publishing import disk
 from reap_hub.publishing.folder import FolderDestination
 from reap_hub.recipe import Criterion
+from reap_hub.streaming.ranks import Ranks
 
 
 def compute(
-    blueprint: Blueprint, text: Text, outputs: list[Output], scratch: Path, progress: Progress
+    plan: PruningPlan, text: RunText, outputs: list[Output], scratch: Path, progress: Progress
 ) -> None:
     """Stage all shards, and complete each output's report."""
     finished = [output.finished_report() for output in outputs]
     if all(finished):
-        blueprint.ranks.from_leader(None)
+        plan.ranks.broadcast(None)
         for output, report in zip(outputs, filter(None, finished), strict=True):
             output.report = report.model_copy(update={"recipe": output.report.recipe})
         return
-    folder = resources.work_dir(blueprint.recipe) / scratch
+    folder = resources.work_dir(plan.recipe) / scratch
     questions = [*text.held_out, *text.task_questions]
     calibration_tokens = text.calibration.num_tokens if text.calibration else 0
-    needs = resources.estimate(blueprint, calibration_tokens, sum(len(q.tokens) for q in questions))
-    if shortage := resources.memory_shortage(blueprint, needs):
+    needs = resources.estimate(plan, calibration_tokens, sum(len(q.tokens) for q in questions))
+    if shortage := resources.memory_shortage(plan, needs):
         raise ResourceError(shortage)
-    spare = resources.check_disk(
-        [*_disk_for(blueprint, outputs, folder), (folder, needs.spilled_bytes)]
-    )
+    spare = resources.check_disk([*_disk_for(plan, outputs, folder), (folder, needs.spilled_bytes)])
     with disk.writing_to(folder.parent):
-        sink = Outputs(blueprint, outputs, folder)
+        sink = Outputs(plan, outputs, folder)
         measured = text.measured or sink.measured()
         folder.mkdir(parents=True, exist_ok=True)
     work = Work(
         key=sink.key,
         scratch=scratch,
         needs=needs,
-        saves=spare > 2 * needs.activation_bytes * blueprint.ranks.local_size,
-        variants=_variants(blueprint, text),
+        saves=spare > 2 * needs.activation_bytes * plan.ranks.local_size,
+        variants=_variants(plan, text),
         calibration=text.calibration,
         anchors=text.anchors,
         held_out=text.held_out,
@@ -66,37 +64,37 @@ def compute(
         unwritten=sink.unwritten(),
         repairs=[{n.name: n.repair for n in output.notes if n.repair} for output in outputs],
     )
-    blueprint.ranks.from_leader((blueprint.recipe, blueprint.checkpoint, work))
-    with _explaining_shortage(blueprint):
-        outcome = SinglePass(blueprint, work, sink, progress).run()
+    plan.ranks.broadcast((plan.recipe, plan.checkpoint, work))
+    with _explaining_shortage(plan):
+        outcome = SinglePass(plan, work, sink, progress).run()
     for index, output in enumerate(outputs):
         output.report = output.report.model_copy(update=_results(index, work, outcome, text))
 
 
 def follow(ranks: Ranks) -> None:
     """The whole job of a rank that does not lead."""
-    if (order := ranks.from_leader(None)) is None:
+    if (order := ranks.broadcast(None)) is None:
         return
     recipe, checkpoint, work = order
     with workspace_of(checkpoint) as workspace:
-        blueprint = Blueprint(recipe, checkpoint, workspace.code, ranks)
-        with _explaining_shortage(blueprint):
-            SinglePass(blueprint, work, None, silent).run()
+        plan = PruningPlan(recipe, checkpoint, workspace.code, ranks)
+        with _explaining_shortage(plan):
+            SinglePass(plan, work, None, silent).run()
 
 
-def _disk_for(blueprint: Blueprint, outputs: list[Output], folder: Path) -> list[tuple[Path, int]]:
+def _disk_for(plan: PruningPlan, outputs: list[Output], folder: Path) -> list[tuple[Path, int]]:
     folders = [
         (output.destination.folder, output.unstaged_bytes)
         for output in outputs
         if isinstance(output.destination, FolderDestination)
     ]
-    return folders or [(folder, resources.upload_bytes(blueprint))]
+    return folders or [(folder, resources.upload_bytes(plan))]
 
 
 @contextmanager
-def _explaining_shortage(blueprint: Blueprint) -> Iterator[None]:
+def _explaining_shortage(plan: PruningPlan) -> Iterator[None]:
     try:
-        with disk.reporting_full_disk(resources.work_dir(blueprint.recipe)):
+        with disk.reporting_full_disk(resources.work_dir(plan.recipe)):
             yield
     except (MemoryError, RuntimeError) as error:
         on_gpu = isinstance(error, torch.OutOfMemoryError) or bool(
@@ -106,23 +104,23 @@ def _explaining_shortage(blueprint: Blueprint) -> Iterator[None]:
             raise
         raise ResourceError(
             f"The {'GPU' if on_gpu else 'machine'} ran out of memory. Run the command again with "
-            f"--batch-tokens below {blueprint.device.batch_tokens}"
+            f"--batch-tokens below {plan.device.batch_tokens}"
             f"{'' if on_gpu else ' or a lower --max-memory'}, and it resumes. "
             "A row longer than that is a batch of its own, which only --max-length shortens."
         ) from None
 
 
-def _variants(blueprint: Blueprint, text: Text) -> list[Variant]:
+def _variants(plan: PruningPlan, text: RunText) -> list[Variant]:
     """The written ones come first, in the order of the sizes."""
-    recipe = blueprint.recipe
+    recipe = plan.recipe
     tokens = [source.tokens for source in text.sources]
     weights = [sum(tokens) / len(tokens) / count for count in tokens] if recipe.balance else None
-    num_groups = blueprint.model.routing.num_groups
+    num_groups = plan.model.routing.num_groups
     written = [
         Variant(
             index, Selector(size.keep, num_groups, recipe.criterion, recipe.seed, weights), True
         )
-        for index, size in enumerate(blueprint.sizes)
+        for index, size in enumerate(plan.sizes)
     ]
     compared = [
         Variant(variant.size, dataclasses.replace(variant.selector, criterion=criterion), False)
@@ -133,7 +131,7 @@ def _variants(blueprint: Blueprint, text: Text) -> list[Variant]:
     return written + compared
 
 
-def _results(index: int, work: Work, outcome: Outcome, text: Text) -> dict[str, object]:
+def _results(index: int, work: Work, outcome: Outcome, text: RunText) -> dict[str, object]:
     results: dict[str, object] = {"layers": tuple(outcome.layers[index])}
     num_rows, seed = len(work.held_out), text.recipe.seed
     if text.evaluation:

@@ -1,4 +1,4 @@
-"""Reads the next stage and writes the last one, while the current one computes."""
+"""Reads the next group and writes the last one, while the current one computes."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,30 +8,30 @@ from types import TracebackType
 from typing import Self
 
 from reap_hub.architecture.cuts import OneExpert, Stacked
-from reap_hub.architecture.layout import Stage
+from reap_hub.architecture.layout import WeightGroup
 from reap_hub.checkpoint.memory import as_bytes, memory_of
 from reap_hub.checkpoint.reader import Span, Tensors, read_spans
 from reap_hub.checkpoint.relay import Relay
-from reap_hub.pipeline.blueprint import Blueprint
-from reap_hub.streaming.bank import allocate_stacked
+from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.streaming.expert_weights import allocate_stacked
 
 GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Order:
-    stage: Stage
+    group: WeightGroup
     experts: Collection[int] | None = None
-    """If the stage is not run, only the experts that are kept need to be read."""
+    """If the group is not run, only the experts that are kept need to be read."""
 
 
 class Feed:
-    """One thread reads, one writes, and one hashes and stages what is written."""
+    """One thread reads, one writes, and one hashes and groups what is written."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint, self._ranks = blueprint, blueprint.ranks
+    def __init__(self, plan: PruningPlan) -> None:
+        self._blueprint, self._ranks = plan, plan.ranks
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="reap-hub-read")
-        self._writer, self._stager = Relay("write"), Relay("stage")
+        self._writer, self._stager = Relay("write"), Relay("group")
         self._reads: dict[str, Future[Tensors]] = {}
 
     def __enter__(self) -> Self:
@@ -47,18 +47,18 @@ class Feed:
 
     def prefetch(self, order: Order) -> None:
         def read(written: Future[None]) -> Tensors:
-            written.result()  # That frees the stage before last, so two are in memory at most.
+            written.result()  # That frees the group before last, so two are in memory at most.
             return self._read(order)
 
-        if order.stage.name not in self._reads:
-            self._reads[order.stage.name] = self._reader.submit(read, self._writer.last)
+        if order.group.name not in self._reads:
+            self._reads[order.group.name] = self._reader.submit(read, self._writer.last)
 
     def take(self, order: Order) -> Tensors:
         self.prefetch(order)
-        tensors = self._reads.pop(order.stage.name).result()
+        tensors = self._reads.pop(order.group.name).result()
         if order.experts is None:
             for tensor in tensors.values():
-                self._ranks.fill_from_leader(as_bytes(tensor))
+                self._ranks.broadcast_tensor(as_bytes(tensor))
         return tensors
 
     def write(self, task: Callable[[Relay], None]) -> None:
@@ -69,15 +69,15 @@ class Feed:
         self._stager.last.result()
 
     def _read(self, order: Order) -> Tensors:
-        checkpoint, network = self._blueprint.checkpoint, self._blueprint.model.network
-        layout, stage, experts = self._blueprint.layout, order.stage, order.experts
-        stored = {name: checkpoint.tensors[name] for name in stage.tensors}
-        for name in stage.tensors:
+        checkpoint, meta_model = self._blueprint.checkpoint, self._blueprint.model.meta_model
+        layout, group, experts = self._blueprint.layout, order.group, order.experts
+        stored = {name: checkpoint.tensors[name] for name in group.tensors}
+        for name in group.tensors:
             cut = layout.cuts.get(name)
             if experts is not None and isinstance(cut, OneExpert) and cut.expert not in experts:
                 del stored[name]
-        part = network.parts[stage.part] if stage.part and experts is None else None
-        tensors = allocate_stacked(network, part, stored)
+        part = meta_model.parts[group.part] if group.part and experts is None else None
+        tensors = allocate_stacked(meta_model, part, stored)
         spans = []
         for name, info in stored.items():
             memory, cut = memory_of(tensors[name]), layout.cuts.get(name)

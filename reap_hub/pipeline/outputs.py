@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
-from reap_hub.architecture.layout import Stage
+from reap_hub.architecture.layout import WeightGroup
 from reap_hub.checkpoint.checkpoint import MAX_SMALL_BYTES, Checkpoint
 from reap_hub.checkpoint.reader import Tensors
 from reap_hub.checkpoint.relay import Relay
 from reap_hub.checkpoint.shards import Shard, ShardWriter, index_file
 from reap_hub.errors import TargetError
-from reap_hub.pipeline.blueprint import Blueprint, Size
+from reap_hub.planning.pruning_plan import PrunedSpec, PruningPlan
 from reap_hub.publishing import disk
 from reap_hub.publishing.destination import Destination
 from reap_hub.report.layers import LayerReport
@@ -24,7 +24,7 @@ NOTES = ".reap/layers/"
 
 @dataclass
 class Output:
-    size: Size
+    size: PrunedSpec
     destination: Destination
     key: str
     report: Report
@@ -53,19 +53,19 @@ class Output:
             return None
         return Report.from_json(self.destination.read(REPORT_FILE))
 
-    def put_the_rest(self, blueprint: Blueprint, side_files: tuple[str, ...]) -> None:
+    def put_the_rest(self, plan: PruningPlan, side_files: tuple[str, ...]) -> None:
         """All but the shards and the card."""
         kept = {layer.name: layer.kept for layer in self.report.layers}
-        self.shards = blueprint.shards(self.size, kept)
+        self.shards = plan.shards(self.size, kept)
         self.files |= {shard.name: shard.num_bytes for shard in self.shards}
         num_bytes = sum(t.num_bytes for shard in self.shards for t in shard.tensors.values())
         pruned = self.report.pruned.model_copy(update={"bytes": num_bytes})
         self.report = self.report.model_copy(update={"pruned": pruned})
-        own = blueprint.model.config_files(self.size.keep, kept) | index_file(self.shards)
+        own = plan.model.config_files(self.size.keep, kept) | index_file(self.shards)
         own[RECIPE_FILE] = self.report.recipe.to_yaml().encode()
         for name in side_files:
             if name not in own:
-                self._copy(blueprint.checkpoint, name)
+                self._copy(plan.checkpoint, name)
         self.put(own)
 
     def _copy(self, checkpoint: Checkpoint, name: str) -> None:
@@ -81,8 +81,8 @@ class Output:
 class Outputs:
     """The sink of the pass."""
 
-    def __init__(self, blueprint: Blueprint, outputs: list[Output], scratch: Path) -> None:
-        self._blueprint, self._outputs, self._scratch = blueprint, outputs, scratch
+    def __init__(self, plan: PruningPlan, outputs: list[Output], scratch: Path) -> None:
+        self._blueprint, self._outputs, self._scratch = plan, outputs, scratch
         self.key = hashlib.sha256(" ".join(output.key for output in outputs).encode()).hexdigest()
         self._local_notes = scratch / self.key
         self._writers = [
@@ -101,14 +101,19 @@ class Outputs:
         disk.move(disk.write_draft(path, layer.model_dump_json().encode()), path)
 
     def write(
-        self, size: int, stage: Stage, layer: LayerReport | None, tensors: Tensors, stager: Relay
+        self,
+        size: int,
+        group: WeightGroup,
+        layer: LayerReport | None,
+        tensors: Tensors,
+        stager: Relay,
     ) -> None:
         output, writer = self._outputs[size], self._writers[size]
         if layer:
             note = layer.model_dump_json().encode()
             stager.submit(partial(output.destination.add_bytes, NOTES + _note_name(layer), note))
-            if self._blueprint.layout.is_mixed(stage):
-                writer.replan(self._blueprint.shards(output.size, {stage.name: layer.kept}))
+            if self._blueprint.layout.is_mixed(group):
+                writer.replan(self._blueprint.shards(output.size, {group.name: layer.kept}))
         writer.write(tensors, stager)
 
     def flush(self) -> None:
@@ -118,10 +123,10 @@ class Outputs:
     def unwritten(self) -> set[str]:
         layout = self._blueprint.layout
         return {
-            stage.name
+            group.name
             for output, writer in zip(self._outputs, self._writers, strict=True)
-            for stage in layout.stages
-            for name in layout.pruned_stage(stage, range(output.size.keep))
+            for group in layout.groups
+            for name in layout.pruned_group(group, range(output.size.keep))
             if name in writer.missing
         }
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from pathlib import Path
 
 from reap_hub.publishing import disk
-from reap_hub.streaming.lane import Lane
+from reap_hub.streaming.runner import LayerwiseRunner
 
 SAVE_FACTOR = 20
 """A save waits for this many times the duration of the last, so saving costs about 5% at most."""
@@ -27,12 +27,14 @@ class Snapshots:
         return time.monotonic() >= self._next_save
 
     def saved(self) -> tuple[int, list[str]] | None:
-        """The number of finished stages and the lanes' names, if a snapshot has the key."""
+        """The number of finished groups and the lanes' names, if a snapshot has the key."""
         file = self._folder / _STATE_FILE
         state = json.loads(file.read_text()) if file.exists() else {}
         return (state["finished"], state["lanes"]) if state.get("key") == self._key else None
 
-    def save(self, finished: int, lanes: dict[str, Lane], prepare: Callable[[], None]) -> None:
+    def save(
+        self, finished: int, lanes: dict[str, LayerwiseRunner], prepare: Callable[[], None]
+    ) -> None:
         """The last snapshot stays until this one is whole. Without room for both, none is made."""
         started = time.monotonic()
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +53,9 @@ class Snapshots:
                     shutil.rmtree(path)
         self._note_save(time.monotonic() - started)
 
-    def restore(self, finished: int, lanes: dict[str, Lane], skipped: Container[str]) -> bool:
+    def restore(
+        self, finished: int, lanes: dict[str, LayerwiseRunner], skipped: Container[str]
+    ) -> bool:
         folder = self._folder / str(finished)
         return all(lane.resume(folder / name, skipped) for name, lane in lanes.items())
 

@@ -7,12 +7,12 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from reap_hub.architecture.layout import Stage
+from reap_hub.architecture.layout import WeightGroup
 from reap_hub.checkpoint.reader import Tensors
 from reap_hub.checkpoint.relay import Relay
 from reap_hub.data.corpus import Corpus
-from reap_hub.evaluation.scoring import Question
-from reap_hub.pipeline.resources import Needs
+from reap_hub.evaluation.scoring import LoglikelihoodRequest
+from reap_hub.planning.resources import MemoryEstimate
 from reap_hub.pruning.selection import Selector
 from reap_hub.report.layers import LayerReport, Repair
 
@@ -22,7 +22,7 @@ class Variant:
     """One way to prune: a size and a criterion."""
 
     size: int
-    """Which of the blueprint's."""
+    """Which of the plan's."""
     selector: Selector
     written: bool
     """Otherwise it is only evaluated, for comparison."""
@@ -35,18 +35,18 @@ class Work:
     key: str
     scratch: Path
     """Below the work folder."""
-    needs: Needs
+    needs: MemoryEstimate
     saves: bool
     """Whether the disk has room for saved activations, beside all that the run will write."""
     variants: list[Variant]
     calibration: Corpus | None
     anchors: tuple[NDArray[np.int32], ...]
-    held_out: list[Question]
-    task_questions: list[Question]
+    held_out: list[LoglikelihoodRequest]
+    task_questions: list[LoglikelihoodRequest]
     measured: dict[str, LayerReport]
-    """The stages whose statistics are known already."""
+    """The groups whose statistics are known already."""
     unwritten: set[str]
-    """The stages that some shard still lacks."""
+    """The groups that some shard still lacks."""
     repairs: list[dict[str, Repair]]
     """By size: the repairs of earlier runs."""
 
@@ -66,7 +66,12 @@ class Sink(Protocol):
         """Keep a layer's statistics, before activations that depend on them are saved."""
 
     def write(
-        self, size: int, stage: Stage, layer: LayerReport | None, tensors: Tensors, stager: Relay
+        self,
+        size: int,
+        group: WeightGroup,
+        layer: LayerReport | None,
+        tensors: Tensors,
+        stager: Relay,
     ) -> None:
         """Called on a background thread. What is finished is staged through `stager`."""
 

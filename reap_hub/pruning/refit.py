@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reap_hub.checkpoint.reader import Tensors
-from reap_hub.streaming.bank import ExpertBank
+from reap_hub.streaming.expert_weights import ExpertWeights
 
 DOWN = "down_proj"
 RIDGE = 20.0
@@ -34,16 +34,18 @@ class Samples:
     """[N, H]: what the experts' output should gain, times the same weight. It is used up."""
 
 
-def refit(bank: ExpertBank, samples: Samples) -> list[Tensor]:
+def refit(expert_weights: ExpertWeights, samples: Samples) -> list[Tensor]:
     """What to add to each expert's down projection [in, out].
 
     Experts share tokens, so each in turn fits what those before it have left. Another sweep
     only fits noise, unless the last one halved the error, as in a model's first layer.
     """
-    experts = range(bank.num_experts)
+    experts = range(expert_weights.num_experts)
     routed = [torch.where((samples.ids == e) & (samples.gates != 0)) for e in experts]
     trials = [
-        _features(bank, _matrices(bank, e), samples, e, *(t[:256] for t in routed[e]))
+        _features(
+            expert_weights, _matrices(expert_weights, e), samples, e, *(t[:256] for t in routed[e])
+        )
         for e in experts
     ]
     counts = torch.tensor([min(256, len(tokens)) for tokens, _ in routed])
@@ -52,21 +54,27 @@ def refit(bank: ExpertBank, samples: Samples) -> list[Tensor]:
     for _ in range(MAX_SWEEPS):
         error = samples.residual.norm().square()
         for expert in experts:
-            changes[expert] += _fit(bank, samples, expert, routed[expert], RIDGE * float(typical))
+            changes[expert] += _fit(
+                expert_weights, samples, expert, routed[expert], RIDGE * float(typical)
+            )
         if not samples.residual.norm().square() < error / 2:
             break
     return changes
 
 
 def _fit(
-    bank: ExpertBank, samples: Samples, expert: int, routed: tuple[Tensor, ...], ridge: float
+    expert_weights: ExpertWeights,
+    samples: Samples,
+    expert: int,
+    routed: tuple[Tensor, ...],
+    ridge: float,
 ) -> Tensor:
     """One expert's change, which is also taken off the residual."""
-    matrices = _matrices(bank, expert)
+    matrices = _matrices(expert_weights, expert)
     down = matrices[DOWN].float()
     tokens, slots = (each.split(CHUNK_ROWS) for each in routed)
     features = [
-        _features(bank, matrices, samples, expert, *pair)
+        _features(expert_weights, matrices, samples, expert, *pair)
         for pair in zip(tokens, slots, strict=True)
     ]
     gram, wanted = down.new_zeros(len(down), len(down)), down.new_zeros(down.shape)
@@ -86,13 +94,15 @@ def _fit(
     return change.cpu()
 
 
-def _matrices(bank: ExpertBank, expert: int) -> Tensors:
-    block = next(block for block in bank.blocks if expert in block)
-    return {name: stack[expert - block.start] for name, stack in bank.matrices(block).items()}
+def _matrices(expert_weights: ExpertWeights, expert: int) -> Tensors:
+    block = next(block for block in expert_weights.blocks if expert in block)
+    return {
+        name: stack[expert - block.start] for name, stack in expert_weights.matrices(block).items()
+    }
 
 
 def _features(
-    bank: ExpertBank,
+    expert_weights: ExpertWeights,
     matrices: Tensors,
     samples: Samples,
     expert: int,
@@ -102,11 +112,11 @@ def _features(
     """What enters the expert's down projection, times the gate. Zero rows round the count up."""
     count = len(tokens) + -len(tokens) % 256
     hidden, gates = (
-        _padded(each, count).to(bank.device.torch)
+        _padded(each, count).to(expert_weights.device.torch)
         for each in (samples.hidden.index_select(0, tokens), samples.gates[tokens, slots, None])
     )
     ids = torch.full((count,), expert, device=hidden.device)
-    inner = bank.experts.inner(
+    inner = expert_weights.experts.inner(
         hidden.to(matrices[DOWN].dtype), ids, lambda name, x: x @ matrices[name]
     )
     return inner * gates.to(inner)

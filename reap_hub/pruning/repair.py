@@ -11,15 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reap_hub.architecture.network import Network, Part
+from reap_hub.architecture.meta_model import MetaModel, Part
 from reap_hub.checkpoint.memory import memory_of
 from reap_hub.checkpoint.reader import Tensors
 from reap_hub.data.corpus import Corpus
 from reap_hub.pruning.refit import CHUNK_ROWS, DOWN, Samples, refit
 from reap_hub.report.layers import Repair
 from reap_hub.streaming.batches import Batch, make_batches
-from reap_hub.streaming.flight import Tap
-from reap_hub.streaming.lane import Lane
+from reap_hub.streaming.paused_forward import LayerHook
+from reap_hub.streaming.runner import LayerwiseRunner
 
 MAX_TOKENS = 1 << 18
 TOKENS_PER_ANCHOR = 14
@@ -59,10 +59,10 @@ class Recording:
         self._starts = [0, *torch.tensor([b.lengths.sum() for b in batches]).cumsum(0).tolist()]
         self.values: Tensors = {}
 
-    def tap(self, number: int, *, muted: bool = False) -> Tap | None:
+    def tap(self, number: int, *, muted: bool = False) -> LayerHook | None:
         if number + 1 >= len(self._starts):
             return None
-        return Tap(partial(self._record, slice(*self._starts[number : number + 2])), muted)
+        return LayerHook(partial(self._record, slice(*self._starts[number : number + 2])), muted)
 
     def _record(self, rows: slice, real: Tensor, values: Tensors) -> None:
         (places,) = torch.where(real)
@@ -76,7 +76,7 @@ class Recording:
 class Repairer:
     """Has a lane of the fit and check batches through one pruned model."""
 
-    def __init__(self, lane: Lane, rows: RepairRows, allocate: Allocate) -> None:
+    def __init__(self, lane: LayerwiseRunner, rows: RepairRows, allocate: Allocate) -> None:
         self.lane, self._allocate = lane, allocate
         self._num_fit = len(rows.fit)
         self._num_fit_tokens = sum(int(batch.lengths.sum()) for batch in rows.fit)
@@ -92,13 +92,13 @@ class Repairer:
             weights = torch.cat([1 / _norms(part) for part in intact["output"].split(CHUNK_ROWS)])
             errors = _errors(pruned["output"], intact["output"], weights, slice(None))
             before = _overall(errors[checked])
-            assert model.bank
+            assert model.expert_weights
             # A token that is enormous in the pruned model alone would decide the whole fit.
             trusted = weights / errors.clamp_min(1).square()
             trusted /= weights.median()  # Or their squares could underflow in float16.
-            changes = refit(model.bank, self._samples(pruned, intact, trusted))
+            changes = refit(model.expert_weights, self._samples(pruned, intact, trusted))
         del pruned
-        changed = _changed_tensors(model.network, model.network.parts[name], tensors, changes)
+        changed = _changed_tensors(model.meta_model, model.meta_model.parts[name], tensors, changes)
         with model.loaded(name, tensors | changed):
             repaired = self._rehearse(range(self._num_fit, len(self.lane.batches)), {"output"})
         after = _overall(_errors(repaired["output"], intact["output"], weights, checked))
@@ -156,7 +156,7 @@ def _overall(errors: Tensor) -> float:
 
 
 def _changed_tensors(
-    network: Network, part: Part, tensors: Tensors, changes: list[Tensor]
+    meta_model: MetaModel, part: Part, tensors: Tensors, changes: list[Tensor]
 ) -> Tensors:
     """Add the changes to copies of the stored tensors, in whatever layout those have."""
     assert part.experts
@@ -164,11 +164,13 @@ def _changed_tensors(
     changed = {name: tensors[name].clone() for name in conversion.sources}
     for expert, change in enumerate(changes):
         block = range(expert, expert + 1)
-        ((name, rows),) = network.select(conversion, block).items()
+        ((name, rows),) = meta_model.select(conversion, block).items()
         stored = changed[name] if rows is None else changed[name][rows]
         # Converting the positions shows where each stored value goes.
         positions = torch.arange(stored.numel()).view(stored.shape)
-        (places,) = network.convert(part, conversion, {name: positions}, block)[conversion.target]
+        (places,) = meta_model.convert(part, conversion, {name: positions}, block)[
+            conversion.target
+        ]
         change = change if part.experts.matrices[DOWN] else change.T
         stored.copy_(
             stored.flatten()

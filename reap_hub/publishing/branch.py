@@ -28,7 +28,7 @@ MAX_GIT_FILE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class LocalFile:
+class PendingFile:
     name: str
     path: Path
     size: int
@@ -54,7 +54,7 @@ class StagingBranch:
         # A new branch starts with the files of main, which must not pass for part of this model.
         self._strays = tree.keys() - self.manifest.keys() - {MANIFEST_FILE}
 
-    def commit(self, files: Iterable[LocalFile]) -> None:
+    def commit(self, files: Iterable[PendingFile]) -> None:
         additions: list[CommitOperation] = []
         added: Manifest = {}
         for file in files:
@@ -112,7 +112,7 @@ class StagingBranch:
             return self._repo.download(name, self.head, Path(folder)).read_bytes()
 
 
-def _other_hashes(file: LocalFile) -> tuple[str, ...]:
+def _other_hashes(file: PendingFile) -> tuple[str, ...]:
     hashes = []
     if file.size <= MAX_GIT_FILE_BYTES:
         blob = b"blob %d\0%b" % (file.size, file.path.read_bytes())

@@ -13,7 +13,7 @@ from pathlib import Path
 from reap_hub.checkpoint.source import FolderSource, Source
 from reap_hub.errors import TargetError
 from reap_hub.publishing import disk
-from reap_hub.publishing.branch import LocalFile, StagingBranch
+from reap_hub.publishing.branch import PendingFile, StagingBranch
 from reap_hub.publishing.destination import Destination, Publication
 from reap_hub.publishing.repo import MAIN, HubRepo, operations_between, staging_branch
 from reap_hub.publishing.review import Proposal, propose
@@ -93,7 +93,7 @@ class HubDestination(Destination):
 
     def add(self, name: str, sha256: str) -> None:
         path = self._reserved[name]
-        self._send(LocalFile(name, path, path.stat().st_size, sha256))
+        self._send(PendingFile(name, path, path.stat().st_size, sha256))
         del self._reserved[name]
 
     def add_bytes(self, name: str, content: bytes) -> None:
@@ -131,7 +131,7 @@ class HubDestination(Destination):
         self._published = True
         return Publication(repo.url(), commit)
 
-    def _send(self, *large: LocalFile) -> None:
+    def _send(self, *large: PendingFile) -> None:
         """Small files wait for company, because the Hub allows only so many commits an hour."""
         with self._sending, disk.writing_to(self._work_dir):
             small = []
@@ -139,7 +139,7 @@ class HubDestination(Destination):
                 path = self._new_path(name)
                 path.write_bytes(content)
                 digest = hashlib.sha256(content).hexdigest()
-                small.append(LocalFile(name, path, len(content), digest))
+                small.append(PendingFile(name, path, len(content), digest))
             self._queue.put([*small, *large])
             self._unsent = {}
 

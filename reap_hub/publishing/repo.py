@@ -19,7 +19,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.hf_api import RepoFile
 
-from reap_hub import network
+from reap_hub import retry
 from reap_hub.checkpoint.hub_source import is_repo_id
 from reap_hub.errors import OptionError, TargetError
 
@@ -86,15 +86,15 @@ class HubRepo:
         """`doing` is followed by the repo's id: "committing to"."""
         doing = f"{doing} {self.id}"
         try:
-            return network.retry(action, doing, self.stop)
+            return retry.call(action, doing, self.stop)
         except (OSError, RuntimeError, ValueError) as error:
             if isinstance(error, OSError) and error.errno is not None:
                 raise
-            if network.status(error) in (401, 403) or isinstance(error, RepositoryNotFoundError):
+            if retry.status(error) in (401, 403) or isinstance(error, RepositoryNotFoundError):
                 remedy = "Set HF_TOKEN to a token that may write to it, and check its storage quota"
             else:
                 remedy = "Put that right, then run the same command again"
-            raise TargetError(f"Failed {doing} ({network.describe(error)}). {remedy}.") from None
+            raise TargetError(f"Failed {doing} ({retry.describe(error)}). {remedy}.") from None
 
     def look_up(self) -> ModelInfo | None:
         def attempt() -> ModelInfo | None:
@@ -188,7 +188,7 @@ class HubRepo:
                 ).oid
             except HfHubHTTPError as error:
                 # An attempt that timed out can still land, after it was looked for.
-                if network.status(error) in (409, 412) and (own := landed()):
+                if retry.status(error) in (409, 412) and (own := landed()):
                     return own
                 raise
 
@@ -219,7 +219,7 @@ class HubRepo:
             try:
                 self.api.delete_branch(self.id, branch=branch)
             except HfHubHTTPError as error:
-                if network.status(error) != 404:
+                if retry.status(error) != 404:
                     raise
 
         self.call(attempt, "deleting a staging branch of")

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable, Sized
 
-from reap_hub.network import Stopped
-from reap_hub.publishing.branch import LocalFile
+from reap_hub.publishing.branch import PendingFile
+from reap_hub.retry import Stopped
 
 MAX_FILES_PER_COMMIT = 64
 
@@ -12,9 +12,9 @@ MAX_FILES_PER_COMMIT = 64
 class UploadQueue:
     """Files are committed in the order they came, and then deleted."""
 
-    def __init__(self, commit: Callable[[list[LocalFile]], None]) -> None:
+    def __init__(self, commit: Callable[[list[PendingFile]], None]) -> None:
         self._commit = commit
-        self._files: list[LocalFile] = []
+        self._files: list[PendingFile] = []
         self._largest = 0
         self._failure: BaseException | None = None
         self._closed = False
@@ -23,7 +23,7 @@ class UploadQueue:
         self._thread = threading.Thread(target=self._work, name="reap-hub upload", daemon=True)
         self._thread.start()
 
-    def put(self, files: Iterable[LocalFile]) -> None:
+    def put(self, files: Iterable[PendingFile]) -> None:
         with self._changed:
             self.raise_failure()
             for file in files:
@@ -70,7 +70,7 @@ class UploadQueue:
                 self._failure = error
                 self._changed.notify_all()
 
-    def _next_batch(self) -> list[LocalFile]:
+    def _next_batch(self) -> list[PendingFile]:
         with self._changed:
             self._changed.wait_for(lambda: self._files or self._closed)
             return [] if self._closed else self._files[:MAX_FILES_PER_COMMIT]

@@ -24,13 +24,15 @@ Parts = tuple[tuple[Role, str, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class StorageLayout:
     shape: tuple[int, ...]
     decoder: Decoder
 
 
 @functools.cache  # Experts repeat a few layouts many thousand times.
-def _fit(parts: Parts, number: str, block: tuple[int, int], asymmetric: bool) -> Layout | None:
+def _fit(
+    parts: Parts, number: str, block: tuple[int, int], asymmetric: bool
+) -> StorageLayout | None:
     """How to decode the parts under the fields of a `Scheme`, or None if they do not fit it."""
     named = {role: TensorInfo(dtype, shape) for role, dtype, shape in parts}
     data, scale = named[Role.DATA], named[Role.SCALE]
@@ -79,13 +81,13 @@ def _fit(parts: Parts, number: str, block: tuple[int, int], asymmetric: bool) ->
     if any(role in allowed and shape not in allowed[role] for role, _, shape in parts):
         return None
     roles = tuple(role for role, _, _ in parts)
-    return Layout(
+    return StorageLayout(
         (*experts, columns, rows) if decoded_transposed else (*experts, rows, columns),
         Decoder(roles, packing, block, bool(experts), stored_transposed, decoded_transposed),
     )
 
 
-def fitting(parts: Parts, schemes: tuple[Scheme, ...]) -> list[tuple[Scheme, Layout]]:
+def fitting(parts: Parts, schemes: tuple[Scheme, ...]) -> list[tuple[Scheme, StorageLayout]]:
     """Each scheme that could have stored these parts, with the layout that they then have."""
     layouts = ((s, _fit(parts, s.number, s.block, s.asymmetric)) for s in schemes)
     return [(scheme, layout) for scheme, layout in layouts if layout]

@@ -11,7 +11,7 @@ from reap_hub.checkpoint.tensors import TensorInfo
 from reap_hub.errors import ModelError
 from reap_hub.quantisation.config import Quantisation, Scheme
 from reap_hub.quantisation.decoding import Decoder, Role
-from reap_hub.quantisation.layouts import FP8_DTYPES, Layout, fitting
+from reap_hub.quantisation.layouts import FP8_DTYPES, StorageLayout, fitting
 from reap_hub.quantisation.module_names import check_patterns, matcher
 
 _COMPANIONS = {
@@ -106,7 +106,7 @@ def _quantised_weight(
     return Weight(layout.shape, tuple(roles), layout.decoder)
 
 
-def _targeted(module: str, candidates: list[tuple[Scheme, Layout]]) -> set[Layout]:
+def _targeted(module: str, candidates: list[tuple[Scheme, StorageLayout]]) -> set[StorageLayout]:
     """Let the config's targets decide where shapes cannot, as between 4 and 8 bits per channel."""
     layouts = {layout for _, layout in candidates}
     if len(layouts) < 2:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reap_hub.streaming.flight import Flight
+from reap_hub.streaming.paused_forward import PausedForward
 
 SCORES_PER_STEP = 1 << 21
 """Few enough to stay in the processor's cache."""
@@ -23,7 +23,7 @@ def attend(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) ->
     scaling = options.pop("scaling", None)
     mask = args[3] if len(args) > 3 else options.pop("attention_mask", None)
     if (
-        not (Flight.is_running() and Flight.current().calibrates)
+        not (PausedForward.is_running() and PausedForward.current().calibrates)
         or len(args) not in (3, 4)
         or (args[0].dtype, args[0].device.type) != (torch.bfloat16, "cpu")
         or args[0].shape[2] != args[1].shape[2]

@@ -6,12 +6,12 @@ from functools import cache
 
 import torch
 
-from reap_hub.architecture.network import Network, Part
+from reap_hub.architecture.meta_model import MetaModel, Part
 from reap_hub.checkpoint.memory import as_bytes
 from reap_hub.checkpoint.reader import Tensors
 from reap_hub.checkpoint.tensors import DTYPES, TensorInfo
-from reap_hub.streaming.bank import allocate_stacked
 from reap_hub.streaming.device import MIB, Device
+from reap_hub.streaming.expert_weights import allocate_stacked
 
 PIECE_BYTES = 64 * MIB
 """Weights pass through pinned memory in pieces, so that no whole layer has to be pinned."""
@@ -19,13 +19,13 @@ PIECE_BYTES = 64 * MIB
 _CODES = {getattr(torch, name): code for code, (bits, name) in DTYPES.items() if bits >= 8}
 
 
-def upload(network: Network, part: Part, tensors: Tensors, device: Device) -> Tensors:
+def upload(meta_model: MetaModel, part: Part, tensors: Tensors, device: Device) -> Tensors:
     """The part's stored tensors, on the device."""
     if device.is_host:
         return tensors
-    names = [stored for weight in part.weights for stored in network.weights[weight].parts]
+    names = [stored for weight in part.weights for stored in meta_model.weights[weight].parts]
     infos = {n: TensorInfo(_CODES[tensors[n].dtype], tuple(tensors[n].shape)) for n in names}
-    uploaded = allocate_stacked(network, part, infos, str(device.torch))
+    uploaded = allocate_stacked(meta_model, part, infos, str(device.torch))
     in_flight = 0
     for name, target in uploaded.items():
         pieces = (as_bytes(t).split(PIECE_BYTES) for t in (target, tensors[name]))

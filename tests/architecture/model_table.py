@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from reap_hub.architecture.exceptions import REFUSED
+from reap_hub.architecture.special_cases import REFUSED
 from tests import zoo
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"

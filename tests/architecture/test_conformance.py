@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reap_hub
-from reap_hub.architecture.exceptions import REFUSED
+from reap_hub.architecture.special_cases import REFUSED
 from reap_hub.checkpoint.source import FolderSource
 from reap_hub.errors import ModelError
 from tests import oracle, streamed, zoo

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_download
 
-from reap_hub import network
+from reap_hub import retry
 from reap_hub.checkpoint.hub_source import HubSource, open_source
 from reap_hub.checkpoint.source import FolderSource
 from reap_hub.errors import ModelError, NetworkError, OptionError
@@ -71,8 +71,8 @@ def test_a_server_that_ignores_ranges_is_refused(source, monkeypatch):
 
 
 def test_a_silent_server_times_out(hub, source, monkeypatch):
-    monkeypatch.setitem(network.TIMEOUTS, "read", 0.05)
-    monkeypatch.setenv(network.PATIENCE_VARIABLE, "0")
+    monkeypatch.setitem(retry.TIMEOUTS, "read", 0.05)
+    monkeypatch.setenv(retry.PATIENCE_VARIABLE, "0")
     with hub.lock, pytest.raises(NetworkError, match="Timeout"):
         HubSource("acme/moe")
 
@@ -82,31 +82,31 @@ def test_waits_as_long_as_asked_and_closing_ends_the_wait(hub, source, monkeypat
     reply = HubError(429, "Slow down").reply
     reply.headers |= header
     monkeypatch.setattr(hub, "dispatch", lambda *_: reply)
-    monkeypatch.delenv(network.PATIENCE_VARIABLE)
+    monkeypatch.delenv(retry.PATIENCE_VARIABLE)
     waits = []
-    monkeypatch.setattr(network.logger, "warning", lambda *a: (waits.append(a[-1]), source.close()))
-    with ThreadPoolExecutor() as pool, pytest.raises(network.Stopped):
+    monkeypatch.setattr(retry.logger, "warning", lambda *a: (waits.append(a[-1]), source.close()))
+    with ThreadPoolExecutor() as pool, pytest.raises(retry.Stopped):
         pool.submit(source.read, SHARD).result()
     assert waits == [280]
 
 
 def test_ctrl_c_ends_the_wait_of_another_thread(hub, source, monkeypatch):
-    monkeypatch.delenv(network.PATIENCE_VARIABLE)
+    monkeypatch.delenv(retry.PATIENCE_VARIABLE)
     hub.fail("500", "/resolve/")
     waiting = threading.Event()
-    monkeypatch.setattr(network.logger, "warning", lambda *_: waiting.set())
+    monkeypatch.setattr(retry.logger, "warning", lambda *_: waiting.set())
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt), network.interruptible(), ThreadPoolExecutor() as pool:
+    with pytest.raises(KeyboardInterrupt), retry.interruptible(), ThreadPoolExecutor() as pool:
         reading = pool.submit(source.read, SHARD)
         waiting.wait()
         signal.raise_signal(signal.SIGINT)
     signal.signal(signal.SIGINT, previous)
-    assert isinstance(reading.exception(), network.Stopped)
+    assert isinstance(reading.exception(), retry.Stopped)
     assert source.read(SHARD) == WEIGHTS
 
 
 def test_no_network_fails_at_first_contact(hub, monkeypatch):
-    monkeypatch.setattr(network, "_hub_has_answered", threading.Event())
+    monkeypatch.setattr(retry, "_hub_has_answered", threading.Event())
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")

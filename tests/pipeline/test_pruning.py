@@ -137,11 +137,11 @@ def test_each_source_has_its_own_figures(tiny, tmp_path, texts):
 
 
 def test_activations_on_disk_give_the_same_result(tiny, tmp_path, texts, monkeypatch):
-    from reap_hub.pipeline.resources import Needs
+    from reap_hub.planning.resources import MemoryEstimate
 
     source, work = tiny("mixtral"), tmp_path / "work"
     expected = reap_hub.prune(source, tmp_path / "memory", Recipe(**texts)).report
-    monkeypatch.setattr(Needs, "activation_budget", 200_000)
+    monkeypatch.setattr(MemoryEstimate, "activation_budget", 200_000)
     spilled = []
     report = reap_hub.prune(
         source,

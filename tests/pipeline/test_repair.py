@@ -3,12 +3,13 @@ import torch
 
 import reap_hub
 from reap_hub import Recipe
-from reap_hub.architecture.exceptions import REFUSED
+from reap_hub.architecture.special_cases import REFUSED
 from reap_hub.errors import OptionError, VerificationError
-from reap_hub.pipeline import snapshots, text
-from reap_hub.pipeline.ranks import Ranks
-from reap_hub.pipeline.resources import Needs
+from reap_hub.pipeline import snapshots
+from reap_hub.planning import text
+from reap_hub.planning.resources import MemoryEstimate
 from reap_hub.pruning.repair import Repairer
+from reap_hub.streaming.ranks import Ranks
 from tests import oracle, zoo
 from tests.pipeline.test_resume import Watch, assert_same, cut_off
 from tests.quantisation.checkpoints import quantise
@@ -87,7 +88,7 @@ def test_spilled_and_resumed(saves, hub, tiny, tmp_path, monkeypatch):
     recipe = Recipe(repair=True, ratio="0.25,0.5", **ENOUGH_TEXT)
     hub.seed("acme/moe", tiny("mixtral"))
     expected = reap_hub.prune("acme/moe", tmp_path / "whole-{ratio}", recipe)
-    monkeypatch.setattr(Needs, "activation_budget", 0)
+    monkeypatch.setattr(MemoryEstimate, "activation_budget", 0)
     monkeypatch.setattr(snapshots, "SAVE_FACTOR", 0)
     monkeypatch.setattr(snapshots, "MIN_SECONDS", 0 if saves else 1000)
     cut_off(reap_hub.push, "acme/moe", "me/out-{ratio}", recipe)
@@ -105,7 +106,7 @@ def test_refusals(tiny, tmp_path, monkeypatch):
         reap_hub.plan(quantise("fp8_block", tmp_path)[0], recipe)
     with pytest.raises(OptionError, match="standard experts"):
         reap_hub.prune(tiny("dbrx"), tmp_path / "out", recipe)
-    monkeypatch.setattr("reap_hub.pipeline.planning.Ranks", lambda: Ranks(size=2))
+    monkeypatch.setattr("reap_hub.commands.plan.Ranks", lambda: Ranks(size=2))
     with pytest.raises(OptionError, match="torchrun"):
         reap_hub.plan(tiny("mixtral"), recipe)
 

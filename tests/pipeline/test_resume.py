@@ -15,7 +15,7 @@ from reap_hub import Recipe
 from reap_hub.errors import NetworkError, ResourceError
 from reap_hub.pipeline import snapshots
 from reap_hub.pruning.statistics import Collector
-from reap_hub.streaming.lane import Lane
+from reap_hub.streaming.runner import LayerwiseRunner
 from tests import oracle
 
 
@@ -36,7 +36,7 @@ class Watch:
 
     def __init__(self, monkeypatch):
         self.steps, self.run, self.num_scored = [], set(), 0
-        advance, result = Lane.advance, Collector.result
+        advance, result = LayerwiseRunner.advance, Collector.result
 
         def noting_advance(lane, *args):
             self.run.add(lane.waiting_for)
@@ -46,7 +46,7 @@ class Watch:
             self.num_scored += 1
             return result(collector)
 
-        monkeypatch.setattr(Lane, "advance", noting_advance)
+        monkeypatch.setattr(LayerwiseRunner, "advance", noting_advance)
         monkeypatch.setattr(Collector, "result", noting_result)
 
     def __call__(self, step):

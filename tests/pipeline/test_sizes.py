@@ -6,8 +6,8 @@ import pytest
 
 import reap_hub
 from reap_hub import Recipe
+from reap_hub.commands import prune as job
 from reap_hub.errors import DataError, OptionError, TargetError
-from reap_hub.pipeline import job
 from tests import oracle
 
 WEIGHTS = "/cdn/"
@@ -43,7 +43,7 @@ def test_a_run_cut_off_between_two_publications_resumes(
         patch.setattr(job, "review_description", fail_on_the_second)
         run(*arguments)
     reap_hub.verify(f"{target}/moe-0.25")
-    monkeypatch.setattr("reap_hub.streaming.lane.Flight", None)
+    monkeypatch.setattr("reap_hub.streaming.runner.PausedForward", None)
     run(*arguments)
     for ratio in (0.25, 0.5):
         reap_hub.verify(f"{target}/moe-{ratio}")
@@ -59,7 +59,7 @@ def test_scores_read_only_kept_bytes_and_run_no_model(
     reap_hub.push("acme/moe", "me/first", Recipe(**texts))
     direct = reap_hub.prune("acme/moe", tmp_path / "direct", Recipe(ratio=0.5, **texts))
     hub.log.clear()
-    monkeypatch.setattr("reap_hub.streaming.lane.Flight", None)
+    monkeypatch.setattr("reap_hub.streaming.runner.PausedForward", None)
     recipe = Recipe(ratio=0.5, scores="me/first", no_eval=True)
     report = reap_hub.prune("acme/moe", tmp_path / "out", recipe).report
     oracle.assert_same_weights(tmp_path / "out", direct.location)

@@ -3,15 +3,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reap_hub.network import Stopped
-from reap_hub.publishing.branch import LocalFile
+from reap_hub.publishing.branch import PendingFile
 from reap_hub.publishing.uploads import UploadQueue
+from reap_hub.retry import Stopped
 
 
 def test_closing_wakes_a_waiting_writer(tmp_path):
     def shard(name, size):
         (tmp_path / name).touch()
-        return LocalFile(name, tmp_path / name, size, "")
+        return PendingFile(name, tmp_path / name, size, "")
 
     flowing = threading.Event()
     queue = UploadQueue(lambda _: flowing.wait(10))

@@ -70,7 +70,7 @@ def test_experts_never_wait_for_the_device(tiny, tmp_path, texts, monkeypatch):
     source = shutil.copytree(tiny("mixtral"), tmp_path / "source")
     oracle.save(source, {name: t.bfloat16() for name, t in oracle.tensors(source).items()})
     oracle.edit_config(source, dtype="bfloat16")
-    mix, calls = streaming.mix, []
+    mix, calls = streaming.moe_forward, []
 
     def strict_mix(*arguments):
         torch.cuda.set_sync_debug_mode("error")
@@ -80,7 +80,7 @@ def test_experts_never_wait_for_the_device(tiny, tmp_path, texts, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(streaming, "mix", strict_mix)
+    monkeypatch.setattr(streaming, "moe_forward", strict_mix)
     reap_hub.prune(source, tmp_path / "out", Recipe(**texts))
     assert calls
 

@@ -7,8 +7,8 @@ import torch
 
 import reap_hub
 from reap_hub.streaming.attention import causal_attention
-from reap_hub.streaming.bank import ExpertBank
 from reap_hub.streaming.batches import make_batches
+from reap_hub.streaming.expert_weights import ExpertWeights
 from tests import oracle, streamed
 
 ROWS = [torch.arange(3, 3 + length) for length in (40, 33, 12)]
@@ -36,7 +36,7 @@ def test_blocks_chunks_and_grouped_products(family, settings, tiny, tmp_path):
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
 def test_plain_experts_are_not_copied(family, tiny, tmp_path, texts, monkeypatch):
-    monkeypatch.setattr(ExpertBank, "_convert", None)
+    monkeypatch.setattr(ExpertWeights, "_convert", None)
     recipe = reap_hub.Recipe(calibration=texts["calibration"], no_eval=True)
     assert reap_hub.prune(tiny(family), tmp_path / "out", recipe).report.layers
 

@@ -7,28 +7,28 @@ import torch
 from torch import Tensor
 
 from reap_hub.architecture.internals import Conversion
+from reap_hub.architecture.meta_model import MetaModel, Part
 from reap_hub.architecture.names import split_at_expert
-from reap_hub.architecture.network import Network, Part
 from reap_hub.checkpoint.reader import Tensors, allocate
 from reap_hub.checkpoint.tensors import TensorInfo
 from reap_hub.streaming.device import Device
 
 
-class ExpertBank:
-    def __init__(self, network: Network, part: Part, tensors: Tensors, device: Device) -> None:
+class ExpertWeights:
+    def __init__(self, meta_model: MetaModel, part: Part, tensors: Tensors, device: Device) -> None:
         """`tensors` are the layer's stored tensors, on the device."""
         assert part.experts
-        self.experts, self.num_experts, self.device = part.experts, network.num_experts, device
-        self._network, self._part, self._tensors = network, part, tensors
+        self.experts, self.num_experts, self.device = part.experts, meta_model.num_experts, device
+        self._meta_model, self._part, self._tensors = meta_model, part, tensors
         self._conversions = [c for c in part.conversions if part.is_expert_matrix(c)]
         self._orders = {c.target: _stacking_order(c) for c in self._conversions if c.stacks}
         self._whole = {c.target: self._as_it_lies(c) for c in self._conversions}
         num_elements = sum(
-            math.prod(network.shape(part, c.target))
+            math.prod(meta_model.shape(part, c.target))
             for c in self._conversions
             if self._whole[c.target] is None
         )
-        expert_bytes = max(1, num_elements * network.dtype.itemsize // self.num_experts)
+        expert_bytes = max(1, num_elements * meta_model.dtype.itemsize // self.num_experts)
         size = max(1, device.block_bytes // expert_bytes)
         starts = range(0, self.num_experts, size)
         self.blocks = [range(start, min(start + size, self.num_experts)) for start in starts]
@@ -55,32 +55,34 @@ class ExpertBank:
         return matrices
 
     def _convert(self, conversion: Conversion, block: range) -> Tensor:
-        network = self._network
+        meta_model = self._meta_model
         if conversion.stacks:  # One copy, where the converter would make two.
             order = self._orders[conversion.target]
             each = len(order) // self.num_experts
             names = order[block.start * each : block.stop * each]
-            shape = network.shape(self._part, conversion.target, block)
-            matrix = torch.empty(shape, dtype=network.dtype, device=self.device.torch)
-            pieces = matrix.flatten(0, 1).split([network.weights[name].shape[0] for name in names])
+            shape = meta_model.shape(self._part, conversion.target, block)
+            matrix = torch.empty(shape, dtype=meta_model.dtype, device=self.device.torch)
+            pieces = matrix.flatten(0, 1).split(
+                [meta_model.weights[name].shape[0] for name in names]
+            )
             for name, piece in zip(names, pieces, strict=True):
-                piece.copy_(decode(network, name, self._tensors, dtype=torch.float32))
+                piece.copy_(decode(meta_model, name, self._tensors, dtype=torch.float32))
             return matrix
         weights = {
-            name: decode(network, name, self._tensors, rows).to(network.dtype)
-            for name, rows in network.select(conversion, block).items()
+            name: decode(meta_model, name, self._tensors, rows).to(meta_model.dtype)
+            for name, rows in meta_model.select(conversion, block).items()
         }
-        return network.convert(self._part, conversion, weights, block)[conversion.target]
+        return meta_model.convert(self._part, conversion, weights, block)[conversion.target]
 
     def _as_it_lies(self, conversion: Conversion) -> Tensor | None:
         """The whole matrix [experts, ...], if the stored bytes are that already."""
-        network = self._network
+        meta_model = self._meta_model
         names = self._orders.get(conversion.target, list(conversion.sources))
-        if any(network.weights[name].quantised for name in names):
+        if any(meta_model.weights[name].quantised for name in names):
             return None
-        pieces = [self._tensors[network.weights[name].parts[0]] for name in names]
+        pieces = [self._tensors[meta_model.weights[name].parts[0]] for name in names]
         first = pieces[0]
-        if any(piece.dtype != network.dtype for piece in pieces):
+        if any(piece.dtype != meta_model.dtype for piece in pieces):
             return None
         if conversion.converter is None:
             return first.view(self.num_experts, -1, first.shape[-1])
@@ -96,22 +98,22 @@ class ExpertBank:
 
 
 def decode(
-    network: Network,
+    meta_model: MetaModel,
     name: str,
     tensors: Tensors,
     rows: slice | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """A weight, or some `rows` of its first axis, from its stored parts."""
-    weight = network.weights[name]
+    weight = meta_model.weights[name]
     parts = [tensors[part] for part in weight.parts]
     if rows is not None:
         parts = [part[rows] if part.shape[:1] == weight.shape[:1] else part for part in parts]
-    return weight.decode(parts, dtype or network.dtype)
+    return weight.decode(parts, dtype or meta_model.dtype)
 
 
 def allocate_stacked(
-    network: Network, part: Part | None, infos: Mapping[str, TensorInfo], device: str = "cpu"
+    meta_model: MetaModel, part: Part | None, infos: Mapping[str, TensorInfo], device: str = "cpu"
 ) -> Tensors:
     """Memory for stored tensors, in which separately stored experts lie as the model stacks them.
 
@@ -120,7 +122,7 @@ def allocate_stacked(
     tensors: Tensors = {}
     for conversion in part.conversions if part else []:
         names = _stacking_order(conversion) if conversion.stacks else []
-        plain = all(not network.weights[name].quantised and name in infos for name in names)
+        plain = all(not meta_model.weights[name].quantised and name in infos for name in names)
         if names and plain and len({(infos[n].dtype, infos[n].shape) for n in names}) == 1:
             first = infos[names[0]]
             stack = allocate(TensorInfo(first.dtype, (len(names), *first.shape)), device)

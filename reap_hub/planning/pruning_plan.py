@@ -8,32 +8,32 @@ from pathlib import Path
 
 from reap_hub.architecture.engines import engine_limits
 from reap_hub.architecture.layout import Kept
+from reap_hub.architecture.meta_model import HEAD, MetaModel
 from reap_hub.architecture.model import MoeModel
-from reap_hub.architecture.network import HEAD, Network
 from reap_hub.checkpoint.checkpoint import Checkpoint
 from reap_hub.checkpoint.shards import Shard, default_shard_bytes, fill, name_shards
 from reap_hub.checkpoint.tensors import TensorInfo
 from reap_hub.errors import OptionError
-from reap_hub.pipeline.ranks import Ranks
 from reap_hub.recipe import DEFAULT_RATIO, Recipe
 from reap_hub.report.report import EngineLimit, ModelSize
 from reap_hub.streaming.device import Device
+from reap_hub.streaming.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Size:
+class PrunedSpec:
     """One pruned model."""
 
     ratio: float | None
     keep: int
-    network: Network
+    meta_model: MetaModel
     shard_bytes: int
     figures: ModelSize
     notes: tuple[str, ...]
     engine_limits: tuple[EngineLimit, ...]
 
 
-class Blueprint:
+class PruningPlan:
     def __init__(
         self, recipe: Recipe, checkpoint: Checkpoint, code: Callable[[], Path], ranks: Ranks
     ) -> None:
@@ -58,23 +58,23 @@ class Blueprint:
                 )
             counts[keep] = ratio
         self.layout = model.layout
-        layers = [s for s in self.layout.stages[1:] if s.part not in (None, HEAD) and not s.mtp]
+        layers = [s for s in self.layout.groups[1:] if s.part not in (None, HEAD) and not s.mtp]
         self.save_points = [] if model.looped else layers[:-1]
-        """After these stages every lane is in the same place, and can be saved."""
-        self.original = model.size(model.network, checkpoint.tensors)
+        """After these groups every lane is in the same place, and can be saved."""
+        self.original = model.size(model.meta_model, checkpoint.tensors)
         self.sizes = [self._size(keep, ratio) for keep, ratio in counts.items()]
         self.text_config = text = model.config.get_text_config()
         self.context_length: int = getattr(text, "max_position_embeddings", 0) or recipe.max_length
         self.max_length = min(recipe.max_length, self.context_length)
 
-    def shards(self, size: Size, kept: Kept) -> list[Shard]:
-        """`kept` changes only the shards of mixed stages, which each have one to themselves."""
+    def shards(self, size: PrunedSpec, kept: Kept) -> list[Shard]:
+        """`kept` changes only the shards of mixed groups, which each have one to themselves."""
         layout = self.layout
-        stages = [layout.pruned_stage(s, kept.get(s.name, range(size.keep))) for s in layout.stages]
+        groups = [layout.pruned_group(s, kept.get(s.name, range(size.keep))) for s in layout.groups]
         runs: list[tuple[dict[str, TensorInfo], int]] = []
         joinable = False
-        for stage, tensors in zip(layout.stages, stages, strict=True):
-            mixed = layout.is_mixed(stage)
+        for group, tensors in zip(layout.groups, groups, strict=True):
+            mixed = layout.is_mixed(group)
             if joinable and not mixed:
                 runs[-1][0].update(tensors)
             else:
@@ -83,20 +83,20 @@ class Blueprint:
             joinable = not (mixed or self.recipe.repair)
         return name_shards([g for tensors, limit in runs for g in fill(tensors, limit)])
 
-    def _size(self, keep: int, ratio: float | None) -> Size:
+    def _size(self, keep: int, ratio: float | None) -> PrunedSpec:
         model, routing = self.model, self.model.routing
-        network, tensors = model.pruned_network(keep), self.layout.pruned_tensors(keep)
-        figures = model.size(network, tensors)
+        meta_model, tensors = model.pruned_meta_model(keep), self.layout.pruned_tensors(keep)
+        figures = model.size(meta_model, tensors)
         notes = list(self.layout.notes)
         if ratio and keep != routing.plain_count(ratio):
             notes.append(
                 f"A ratio of {ratio:g} would keep {routing.plain_count(ratio)} experts. {keep} are "
                 f"kept, so that the router's {routing.num_groups} groups stay equal."
             )
-        return Size(
+        return PrunedSpec(
             ratio,
             keep,
-            network,
+            meta_model,
             self.recipe.max_shard_size or default_shard_bytes(figures.bytes),
             figures,
             tuple(notes),

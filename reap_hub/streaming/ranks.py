@@ -50,24 +50,24 @@ class Ranks:
         finally:
             distributed.destroy_process_group()
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def shard(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
-    def from_leader(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         box = [value]
         self._exchange(distributed.broadcast_object_list, box, src=0)
         return box[0]
 
-    def fill_from_leader(self, tensor: torch.Tensor) -> None:
+    def broadcast_tensor(self, tensor: torch.Tensor) -> None:
         self._exchange(distributed.broadcast, tensor, src=0)
 
-    def add_up(self, tensor: torch.Tensor, op: Any = distributed.ReduceOp.SUM) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor, op: Any = distributed.ReduceOp.SUM) -> torch.Tensor:
         tensor = tensor.cpu()
         self._exchange(distributed.all_reduce, tensor, op=op)
         return tensor
 
     def largest(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.add_up(tensor, distributed.ReduceOp.MAX)
+        return self.all_reduce(tensor, distributed.ReduceOp.MAX)
 
     def all_agree(self, value: Any) -> bool:
         values = [value] * self.size

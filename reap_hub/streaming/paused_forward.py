@@ -14,7 +14,7 @@ from reap_hub.architecture.experts import hidden_states
 
 
 @dataclass(frozen=True)
-class Tap:
+class LayerHook:
     """Looks into one run of a layer."""
 
     record: Callable[[Tensor, dict[str, Tensor]], None]
@@ -24,7 +24,7 @@ class Tap:
     """Whether the experts answer with zeros."""
 
 
-class Flight(greenlet):
+class PausedForward(greenlet):
     def __init__(
         self, forward: Callable[[], Any], skipped: Container[str] = (), outline: Any = None
     ):
@@ -35,7 +35,7 @@ class Flight(greenlet):
         self.real = torch.empty(0)
         """[tokens]: false for padding."""
         self.observe: Observe | None = None
-        self.tap: Tap | None = None
+        self.tap: LayerHook | None = None
         self.rehearses = False
         """Whether to stay before the layer after running it."""
         self.calibrates = False
@@ -49,19 +49,23 @@ class Flight(greenlet):
 
     @staticmethod
     def is_running() -> bool:
-        return isinstance(getcurrent(), Flight)
+        return isinstance(getcurrent(), PausedForward)
 
     @staticmethod
-    def current() -> "Flight":
+    def current() -> "PausedForward":
         flight = getcurrent()
-        assert isinstance(flight, Flight)
+        assert isinstance(flight, PausedForward)
         return flight
 
     def set_lengths(self, lengths: Tensor, tokens: Tensor) -> None:
         self.real = (torch.arange(tokens.shape[1]) < lengths[:, None]).flatten().to(tokens.device)
 
     def resume(
-        self, observe: Observe | None = None, tap: Tap | None = None, *, rehearse: bool = False
+        self,
+        observe: Observe | None = None,
+        tap: LayerHook | None = None,
+        *,
+        rehearse: bool = False,
     ) -> Any:
         """Run until the next pause. Returns the forward's result once it has ended."""
         self.waiting_for, self.observe, self.tap, self.rehearses = None, observe, tap, rehearse

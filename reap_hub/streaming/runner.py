@@ -12,18 +12,23 @@ from reap_hub.architecture.expert_list import Observe
 from reap_hub.checkpoint.memory import memory_of
 from reap_hub.errors import ModelError
 from reap_hub.streaming.batches import Batch
-from reap_hub.streaming.flight import Flight, Tap
-from reap_hub.streaming.held import Held, bytes_of, find_held
+from reap_hub.streaming.frame_tensors import Held, bytes_of, find_held
 from reap_hub.streaming.model import StreamedModel
-from reap_hub.streaming.parking import Parking
+from reap_hub.streaming.offloader import ActivationOffloader
+from reap_hub.streaming.paused_forward import LayerHook, PausedForward
 
 
-class Lane:
+class LayerwiseRunner:
     def __init__(
-        self, model: StreamedModel, batches: Sequence[Batch], parking: Parking, *, to_head: bool
+        self,
+        model: StreamedModel,
+        batches: Sequence[Batch],
+        parking: ActivationOffloader,
+        *,
+        to_head: bool,
     ) -> None:
         self.model, self.batches, self._parking, self._to_head = model, batches, parking, to_head
-        self._flights: list[Flight] = []
+        self._flights: list[PausedForward] = []
         self._shared: set[int] = set()
 
     @property
@@ -40,7 +45,7 @@ class Lane:
     def advance(
         self,
         observer: Callable[[Batch], Observe | None] | None = None,
-        taps: Callable[[int], Tap | None] | None = None,
+        taps: Callable[[int], LayerHook | None] | None = None,
     ) -> None:
         """Run every batch through the layer that it waits for, which must be loaded."""
         name = self.waiting_for
@@ -53,10 +58,10 @@ class Lane:
         if not torch.stack([flight.checksum.float() for flight in self._flights]).isfinite().all():
             raise ModelError(
                 f"The activations are NaN or infinite after {name}. Its weights are damaged, or "
-                f"overflow {self.model.network.dtype}. Use another revision of the source."
+                f"overflow {self.model.meta_model.dtype}. Use another revision of the source."
             )
 
-    def rehearse(self, taps: Mapping[int, Tap | None]) -> None:
+    def rehearse(self, taps: Mapping[int, LayerHook | None]) -> None:
         """Run these batches through the layer that they wait for, and leave them waiting for it."""
         self._shared = self.model.own_storages()
         for number, tap in taps.items():
@@ -116,20 +121,24 @@ class Lane:
             self._settle(flight, held)
         return True
 
-    def _launch(self, batch: Batch, skipped: Container[str] = (), outline: Any = None) -> Flight:
-        flight = Flight(partial(self.model.forward, batch, to_head=self._to_head), skipped, outline)
+    def _launch(
+        self, batch: Batch, skipped: Container[str] = (), outline: Any = None
+    ) -> PausedForward:
+        flight = PausedForward(
+            partial(self.model.forward, batch, to_head=self._to_head), skipped, outline
+        )
         self._flights.append(flight)
         flight.resume()
         return flight
 
-    def _settle(self, flight: Flight, held: Held | None = None) -> None:
+    def _settle(self, flight: PausedForward, held: Held | None = None) -> None:
         if flight.dead:
             flight.last_output = None
             self._parking.release(flight)
         else:
             self._parking.park(flight, held or find_held(flight, self._shared))
 
-    def _restored(self) -> Iterator[Flight]:
+    def _restored(self) -> Iterator[PausedForward]:
         for flight, following in pairwise([*self._flights, None]):
             assert flight is not None
             self._parking.restore(flight)

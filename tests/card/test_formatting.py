@@ -1,6 +1,6 @@
 import pytest
 
-from reap_hub.card import figures
+from reap_hub.card import formatting
 from reap_hub.card.naming import suggest_name
 from reap_hub.card.table import comparison_rows, size_rows, task_table
 from reap_hub.card.verdict import grade, verdict
@@ -12,7 +12,7 @@ from tests.card.reports import ORIGINAL, PRUNED, evaluation, report, task
     [(0, "0 B"), (999, "999 B"), (999_600, "1.00 MB"), (2_669_256_704, "2.67 GB")],
 )
 def test_sizes(number, text):
-    assert figures.size(number) == text
+    assert formatting.size(number) == text
 
 
 def test_size_rows_lead_the_comparison():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from reap_hub.architecture.layout import Kept, Stage
+from reap_hub.architecture.layout import Kept, WeightGroup
 from reap_hub.architecture.model import MoeModel
 from reap_hub.card.render import CHART_FILE
 from reap_hub.checkpoint.checkpoint import INDEX_FILE, Checkpoint
@@ -17,10 +17,10 @@ from reap_hub.checkpoint.memory import as_bytes, memory_of
 from reap_hub.checkpoint.reader import Tensors, read_tensors
 from reap_hub.checkpoint.side_files import sort_side_files
 from reap_hub.checkpoint.source import COPY_BYTES, Source
+from reap_hub.checkpoint.stored_report import read_report
 from reap_hub.checkpoint.tensors import TensorInfo
 from reap_hub.errors import ModelError, OptionError, VerificationError
-from reap_hub.pipeline.stored import read_report
-from reap_hub.pipeline.workspace import open_workspace
+from reap_hub.planning.workspace import open_workspace
 from reap_hub.progress import Progress, Step
 from reap_hub.report.layers import LayerReport
 from reap_hub.report.report import CARD_FILE, RECIPE_FILE, REPORT_FILE, Report
@@ -50,16 +50,16 @@ def verify(
             _check_headers(model, pruned, report.pruned.experts, kept)
             _check_files(model, files, model.config_files(report.pruned.experts, kept))
             done, layers = 0, {layer.name: layer for layer in report.layers}
-            for stage in model.layout.stages:
-                progress(Step(stage.name, done, report.original.bytes))
-                _check_stage(model, pruned, stage, layers.get(stage.name))
-                done += model.layout.num_bytes(stage)
+            for group in model.layout.groups:
+                progress(Step(group.name, done, report.original.bytes))
+                _check_group(model, pruned, group, layers.get(group.name))
+                done += model.layout.num_bytes(group)
     return report
 
 
 def _check_report(model: MoeModel, report: Report) -> dict[str, tuple[int, ...]]:
     kept, routing = {layer.name: layer.kept for layer in report.layers}, model.routing
-    if kept.keys() != {stage.name for stage in model.layout.stages if stage.pruned}:
+    if kept.keys() != {group.name for group in model.layout.groups if group.pruned}:
         raise VerificationError("The report's layers are not the MoE layers of the source.")
     group_size, keep = routing.num_experts // routing.num_groups, report.pruned.experts
     groups = [index * routing.num_groups // keep for index in range(keep)]
@@ -81,7 +81,7 @@ def _check_headers(model: MoeModel, pruned: Checkpoint, keep: int, kept: Kept) -
                 f"but is {_describe(found.get(name))}."
             )
     try:
-        model.pruned_network(keep)
+        model.pruned_meta_model(keep)
     except ModelError as error:
         raise VerificationError(str(error)) from None
 
@@ -110,13 +110,13 @@ def _check_files(model: MoeModel, pruned: Source, patched: Mapping[str, bytes]) 
             raise VerificationError(f"{name} is not what the source and the report give.")
 
 
-def _check_stage(
-    model: MoeModel, pruned: Checkpoint, stage: Stage, layer: LayerReport | None
+def _check_group(
+    model: MoeModel, pruned: Checkpoint, group: WeightGroup, layer: LayerReport | None
 ) -> None:
     """A repaired tensor is held to its hash in the report."""
     rewriter = model.layout.rewriter(layer.kept if layer else ())
     hashes = layer.repair.tensors if layer and layer.repair else {}
-    names = rewriter.names(stage.tensors)
+    names = rewriter.names(group.tensors)
 
     def read(checkpoint: Checkpoint, wanted: list[str]) -> Tensors:
         return read_tensors(checkpoint.source, {name: checkpoint.tensors[name] for name in wanted})

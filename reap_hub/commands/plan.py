@@ -3,19 +3,19 @@
 from functools import partial
 from pathlib import Path
 
-from reap_hub.card.figures import size as format_size
+from reap_hub.card.formatting import size as format_size
 from reap_hub.card.naming import suggest_name
+from reap_hub.commands.benchmark import loaded_bytes
 from reap_hub.data.load import estimate_tokens
 from reap_hub.evaluation.generation import fits
-from reap_hub.pipeline import resources
-from reap_hub.pipeline.benchmark import loaded_bytes
-from reap_hub.pipeline.blueprint import Blueprint
-from reap_hub.pipeline.ranks import Ranks
 from reap_hub.pipeline.repairs import refuse_unrepairable
-from reap_hub.pipeline.text import earlier_layers, read_scores
-from reap_hub.pipeline.workspace import open_workspace
+from reap_hub.planning import resources
+from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.planning.text import earlier_layers, read_scores
+from reap_hub.planning.workspace import open_workspace
 from reap_hub.recipe import Recipe
 from reap_hub.result import Plan, PlannedSize
+from reap_hub.streaming.ranks import Ranks
 
 FREE_PRIVATE_BYTES = 100_000_000_000
 
@@ -23,63 +23,59 @@ FREE_PRIVATE_BYTES = 100_000_000_000
 def make_plan(location: str | Path, recipe: Recipe) -> Plan:
     recipe, earlier = read_scores(recipe.replace(source=str(location)))
     with open_workspace(location, recipe.revision) as workspace:
-        blueprint = Blueprint(recipe, workspace.checkpoint, workspace.code, Ranks())
+        plan = PruningPlan(recipe, workspace.checkpoint, workspace.code, Ranks())
         workspace.require_tokenizer()
-        refuse_unrepairable(blueprint)
+        refuse_unrepairable(plan)
         if earlier:
-            earlier_layers(blueprint, earlier)
+            earlier_layers(plan, earlier)
         calibration = evaluation = 0
         if not earlier or recipe.repair or not recipe.no_eval:
             tokenizer = partial(workspace.tokenizer, trust_remote_code=recipe.trust_remote_code)
-            calibration, evaluation = estimate_tokens(recipe, tokenizer, blueprint.max_length)
-    source = blueprint.checkpoint.source
+            calibration, evaluation = estimate_tokens(recipe, tokenizer, plan.max_length)
+    source = plan.checkpoint.source
     calibration = 0 if earlier and not recipe.repair else calibration
-    needs = resources.estimate(blueprint, calibration, evaluation)
+    needs = resources.estimate(plan, calibration, evaluation)
     # Activations are saved between two layers, and the last set stays until the next is whole.
-    num_saved = min(2, len(blueprint.save_points))
+    num_saved = min(2, len(plan.save_points))
     scratch = needs.spilled_bytes + num_saved * needs.activation_bytes
     runs = calibration or evaluation or recipe.tasks
-    read = (
-        blueprint.original
-        if runs
-        else max((s.figures for s in blueprint.sizes), key=lambda s: s.bytes)
-    )
+    read = plan.original if runs else max((s.figures for s in plan.sizes), key=lambda s: s.bytes)
     return Plan(
         source=source.name,
-        original=blueprint.original,
+        original=plan.original,
         sizes=tuple(
             PlannedSize(size.figures, suggest_name(source.name, size.figures), size.engine_limits)
-            for size in blueprint.sizes
+            for size in plan.sizes
         ),
-        device=blueprint.device.name,
+        device=plan.device.name,
         calibration_tokens=calibration,
         download_bytes=read.bytes if source.commit else 0,
         memory_bytes=needs.memory_bytes,
         least_memory_bytes=needs.working_bytes,
         device_memory_bytes=needs.device_bytes,
-        prune_disk_bytes=scratch + sum(size.figures.bytes for size in blueprint.sizes),
-        push_disk_bytes=scratch + resources.upload_bytes(blueprint),
-        notes=tuple(dict.fromkeys(_notes(blueprint, needs))),
+        prune_disk_bytes=scratch + sum(size.figures.bytes for size in plan.sizes),
+        push_disk_bytes=scratch + resources.upload_bytes(plan),
+        notes=tuple(dict.fromkeys(_notes(plan, needs))),
     )
 
 
-def _notes(blueprint: Blueprint, needs: resources.Needs) -> list[str]:
-    notes = [note for size in blueprint.sizes for note in size.notes]
-    if shortage := resources.memory_shortage(blueprint, needs):
+def _notes(plan: PruningPlan, needs: resources.MemoryEstimate) -> list[str]:
+    notes = [note for size in plan.sizes for note in size.notes]
+    if shortage := resources.memory_shortage(plan, needs):
         notes.append(shortage)
     elif needs.spilled_bytes:
         notes.append(f"Up to {format_size(needs.spilled_bytes)} of activations will wait on disk.")
-    if (total := sum(size.figures.bytes for size in blueprint.sizes)) > FREE_PRIVATE_BYTES:
+    if (total := sum(size.figures.bytes for size in plan.sizes)) > FREE_PRIVATE_BYTES:
         notes.append(
             f"The output's {format_size(total)} pass the 100 GB of private storage that a free Hub "
             "account has. Use a paid plan, or push with --public to a repo that is public already."
         )
-    if blueprint.recipe.benchmark:
-        models = {"original": blueprint.original} | {
-            f"model of {size.keep} experts": size.figures for size in blueprint.sizes
+    if plan.recipe.benchmark:
+        models = {"original": plan.original} | {
+            f"model of {size.keep} experts": size.figures for size in plan.sizes
         }
         for name, figures in models.items():
-            fitting = fits(loaded_bytes(blueprint, figures), str(blueprint.device.torch))
+            fitting = fits(loaded_bytes(plan, figures), str(plan.device.torch))
             notes.append(
                 f"--benchmark fetches and loads the {name} whole, {format_size(figures.bytes)}. "
                 + (

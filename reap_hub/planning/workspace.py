@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from reap_hub import network
+from reap_hub import retry
 from reap_hub.checkpoint.checkpoint import CONFIG_FILE, INDEX_FILE, Checkpoint
 from reap_hub.checkpoint.hub_source import open_source
 from reap_hub.errors import ModelError, one_line
@@ -70,7 +70,7 @@ class Workspace:
 @contextmanager
 def open_workspace(location: str | Path, revision: str | None) -> Iterator[Workspace]:
     with (
-        network.interruptible(),
+        retry.interruptible(),
         closing(open_source(location, revision)) as source,
         workspace_of(Checkpoint(source)) as workspace,
     ):

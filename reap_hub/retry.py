@@ -71,8 +71,8 @@ def interruptible() -> Iterator[None]:
             _interrupted = threading.Event()  # Calls under way keep the old one, and still end.
 
 
-def retry(call: Callable[[], T], doing: str, stop: threading.Event | None = None) -> T:
-    """Run `call` until it gets through. It must be safe to repeat after a lost reply.
+def call(request: Callable[[], T], doing: str, stop: threading.Event | None = None) -> T:
+    """Run `request` until it gets through. It must be safe to repeat after a lost reply.
 
     `doing` continues a sentence: "reading config.json". Setting `stop` ends any wait at once.
     A refusal, such as a 404, is raised as it is.
@@ -86,7 +86,7 @@ def retry(call: Callable[[], T], doing: str, stop: threading.Event | None = None
         if stopped.is_set() or interrupted.is_set():
             raise Stopped(f"Stopped {doing}.")
         _watch_session()
-        return call()
+        return request()
 
     def wait(state: tenacity.RetryCallState) -> float:
         asked = min(_asked_wait(_error(state)), patience * RATE_LIMIT_PATIENCE)

@@ -5,23 +5,14 @@ import re
 from pathlib import Path
 
 from reap_hub.card.render import render_card
-from reap_hub.checkpoint.source import Source
-from reap_hub.errors import ModelError, OptionError, TargetError
+from reap_hub.checkpoint.stored_report import read_report
+from reap_hub.errors import OptionError, TargetError
 from reap_hub.evaluation.task_results import import_results
 from reap_hub.publishing.destination import Publication
 from reap_hub.publishing.edit import ModelEdit
 from reap_hub.report.report import CARD_FILE, REPORT_FILE, Report
 
-MAX_REPORT_BYTES = 500_000_000
 _STAMP = re.compile(rb"(?s)(.*)\n<!-- reap-hub (built-in|custom) card, sha256 (\w+) -->\s*")
-
-
-def read_report(source: Source) -> Report:
-    if not 0 < source.files.get(REPORT_FILE, 0) <= MAX_REPORT_BYTES:
-        raise ModelError(
-            f"{source.name} has no usable {REPORT_FILE}. Name a model that reap-hub wrote."
-        )
-    return Report.from_json(bytes(source.read(REPORT_FILE)))
 
 
 def card_files(report: Report, template: Path | None) -> dict[str, bytes]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from transformers import PreTrainedConfig
 
-from reap_hub.streaming.flight import Flight
+from reap_hub.streaming.paused_forward import PausedForward
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Held:
     """Equal for two passes whose storages can stand in for one another."""
 
 
-def find_held(flight: Flight, shared: Container[int]) -> Held:
+def find_held(flight: PausedForward, shared: Container[int]) -> Held:
     """`shared` has the addresses of storages that are the model's, and not the batch's.
 
     It must be current: the memory of a layer that was unloaded may hold activations by now.
@@ -55,7 +55,7 @@ def bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _frames(flight: Flight) -> Iterator[FrameType]:
+def _frames(flight: PausedForward) -> Iterator[FrameType]:
     frame = flight.gr_frame
     while frame is not None:
         yield frame

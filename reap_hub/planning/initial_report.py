@@ -6,15 +6,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 from reap_hub.card.metadata import inherited_metadata
-from reap_hub.pipeline.blueprint import Blueprint, Size
-from reap_hub.pipeline.text import Text
+from reap_hub.planning.pruning_plan import PrunedSpec, PruningPlan
+from reap_hub.planning.text import RunText
 from reap_hub.report.report import CARD_FILE, FORMAT_VERSION, Report, SourceModel
 
 LIBRARIES = ("reap-hub", "torch", "transformers", "huggingface_hub", "datasets", "tokenizers")
 
 
-def describe_source(blueprint: Blueprint, text: Text) -> SourceModel:
-    checkpoint, model = blueprint.checkpoint, blueprint.model
+def describe_source(plan: PruningPlan, text: RunText) -> SourceModel:
+    checkpoint, model = plan.checkpoint, plan.model
     source = checkpoint.source
     card = checkpoint.read_small(CARD_FILE) if CARD_FILE in source.files else None
     return SourceModel(
@@ -31,10 +31,10 @@ def describe_source(blueprint: Blueprint, text: Text) -> SourceModel:
     )
 
 
-def draft_report(
-    blueprint: Blueprint,
-    text: Text,
-    size: Size,
+def initial_report(
+    plan: PruningPlan,
+    text: RunText,
+    size: PrunedSpec,
     *,
     source: SourceModel,
     target: str,
@@ -47,19 +47,19 @@ def draft_report(
         ratio=size.ratio,
         keep=None if size.ratio else size.keep,
         task_path=[Path(folder).resolve().name for folder in text.recipe.task_path],
-        batch_tokens=blueprint.device.batch_tokens,
+        batch_tokens=plan.device.batch_tokens,
     )
-    dtype = str(blueprint.model.dtype).removeprefix("torch.")
+    dtype = str(plan.model.dtype).removeprefix("torch.")
     return Report(
         recipe=type(pinned)(**pinned.portable()),
         source=source,
         target=target,
         on_hub=on_hub,
         versions={name: version(name) for name in LIBRARIES},
-        device=f"{blueprint.device.name}, in {dtype}",
-        original=blueprint.original,
+        device=f"{plan.device.name}, in {dtype}",
+        original=plan.original,
         pruned=size.figures,
-        experts_per_token=blueprint.model.routing.top_k,
+        experts_per_token=plan.model.routing.top_k,
         notes=size.notes,
         engine_limits=size.engine_limits,
         omitted_files=omitted_files,
@@ -70,7 +70,7 @@ def draft_report(
     )
 
 
-def run_key(blueprint: Blueprint, text: Text, draft: Report) -> str:
+def run_key(plan: PruningPlan, text: RunText, draft: Report) -> str:
     """Equal for two runs that may share staged files.
 
     The device and the batch size change only rounding, so a run can go on with others after it
@@ -81,5 +81,5 @@ def run_key(blueprint: Blueprint, text: Text, draft: Report) -> str:
         options.pop(name, None)
     if draft.recipe.repair:  # Rounding shows in its weights.
         options["machine"] = [draft.device, draft.recipe.batch_tokens, draft.versions]
-    identity = [FORMAT_VERSION, blueprint.checkpoint.source.identity, options, text.digest]
+    identity = [FORMAT_VERSION, plan.checkpoint.source.identity, options, text.digest]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reap_hub.checkpoint.hub_source import open_source
+from reap_hub.checkpoint.stored_report import read_report
 from reap_hub.data.anchors import anchor_rows
 from reap_hub.data.corpus import Corpus, fingerprint
 from reap_hub.data.load import load_data
 from reap_hub.errors import DataError, ModelError, OptionError
-from reap_hub.evaluation.scoring import Question
-from reap_hub.pipeline.blueprint import Blueprint
-from reap_hub.pipeline.stored import read_report
-from reap_hub.pipeline.workspace import Workspace
+from reap_hub.evaluation.scoring import LoglikelihoodRequest
+from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.planning.workspace import Workspace
 from reap_hub.pruning.repair import MAX_TOKENS, TOKENS_PER_ANCHOR
 from reap_hub.recipe import Recipe, flag, user_path
 from reap_hub.report.data import DataUse
@@ -32,7 +32,7 @@ _CALIBRATION_OPTIONS = ("calibration", "samples", "max_length", "row_template", 
 
 
 @dataclass(frozen=True)
-class Text:
+class RunText:
     recipe: Recipe
     """With the data pinned, as the output records it."""
     sources: tuple[DataUse, ...]
@@ -47,12 +47,12 @@ class Text:
     """Further rows that a repair is fitted on. They play no part in the statistics."""
 
     @property
-    def held_out(self) -> list[Question]:
+    def held_out(self) -> list[LoglikelihoodRequest]:
         rows = self.evaluation.rows if self.evaluation else ()
-        return [Question(row.tokens, len(row.tokens) - 1) for row in rows]
+        return [LoglikelihoodRequest(row.tokens, len(row.tokens) - 1) for row in rows]
 
     @property
-    def task_questions(self) -> list[Question]:
+    def task_questions(self) -> list[LoglikelihoodRequest]:
         return self.tasks.requests if self.tasks else []
 
     @property
@@ -91,11 +91,11 @@ def read_scores(recipe: Recipe) -> tuple[Recipe, Report | None]:
     return recipe.replace(scores=recorded), report
 
 
-def load_text(blueprint: Blueprint, workspace: Workspace, earlier: Report | None) -> Text:
-    recipe = blueprint.recipe.replace(max_length=blueprint.max_length)
-    measured = earlier_layers(blueprint, earlier) if earlier else {}
+def load_text(plan: PruningPlan, workspace: Workspace, earlier: Report | None) -> RunText:
+    recipe = plan.recipe.replace(max_length=plan.max_length)
+    measured = earlier_layers(plan, earlier) if earlier else {}
     if earlier and recipe.no_eval and not (recipe.tasks or recipe.repair):
-        return Text(
+        return RunText(
             recipe.replace(calibration=earlier.recipe.calibration),
             earlier.calibration,
             earlier.calibration_rows,
@@ -112,7 +112,7 @@ def load_text(blueprint: Blueprint, workspace: Workspace, earlier: Report | None
             limit=recipe.task_limit,
             folders=recipe.task_path,
             tokenizer=tokenizer,
-            max_length=blueprint.context_length,
+            max_length=plan.context_length,
             seed=recipe.seed,
         )
     try:
@@ -126,20 +126,20 @@ def load_text(blueprint: Blueprint, workspace: Workspace, earlier: Report | None
             f"{error} With --scores, the report's calibration data is read again, and rows that it "
             "calibrated on cannot be evaluated on."
         ) from None
-    _check_vocabulary(blueprint, filter(None, (data.calibration, data.evaluation)))
+    _check_vocabulary(plan, filter(None, (data.calibration, data.evaluation)))
     pinned = recipe.replace(calibration=data.calibration_specs, eval_data=data.eval_specs)
     if recipe.repair or not earlier:
-        _check_enough_tokens(blueprint, data.calibration)
+        _check_enough_tokens(plan, data.calibration)
     anchors: tuple[NDArray[np.int32], ...] = ()
     if recipe.repair:
         anchors = anchor_rows(
             tokenizer,
             data.calibration,
             num_tokens=min(data.calibration.num_tokens, MAX_TOKENS) // TOKENS_PER_ANCHOR,
-            vocabulary=blueprint.text_config.vocab_size,
+            vocabulary=plan.text_config.vocab_size,
             seed=recipe.seed,
         )
-    return Text(
+    return RunText(
         pinned,
         earlier.calibration if earlier else data.calibration.sources,
         earlier.calibration_rows
@@ -154,12 +154,12 @@ def load_text(blueprint: Blueprint, workspace: Workspace, earlier: Report | None
     )
 
 
-def earlier_layers(blueprint: Blueprint, earlier: Report) -> dict[str, LayerReport]:
-    checkpoint, theirs = blueprint.checkpoint, earlier.source
+def earlier_layers(plan: PruningPlan, earlier: Report) -> dict[str, LayerReport]:
+    checkpoint, theirs = plan.checkpoint, earlier.source
     ours = checkpoint.source.commit or checkpoint.fingerprint()
     layers = {layer.name: layer for layer in earlier.layers}
-    stages = {stage.name for stage in blueprint.layout.stages if stage.pruned}
-    if ours != (theirs.commit or theirs.fingerprint) or layers.keys() != stages:
+    groups = {group.name for group in plan.layout.groups if group.pruned}
+    if ours != (theirs.commit or theirs.fingerprint) or layers.keys() != groups:
         where = f"at commit {theirs.commit}" if theirs.commit else "as a folder"
         raise OptionError(
             f"--scores was measured on {theirs.name} {where}, which {checkpoint.source.name} "
@@ -168,17 +168,17 @@ def earlier_layers(blueprint: Blueprint, earlier: Report) -> dict[str, LayerRepo
     return layers
 
 
-def _check_vocabulary(blueprint: Blueprint, corpora: Iterable[Corpus]) -> None:
+def _check_vocabulary(plan: PruningPlan, corpora: Iterable[Corpus]) -> None:
     largest = max(int(row.tokens.max()) for corpus in corpora for row in corpus.rows)
-    if largest >= (size := blueprint.text_config.vocab_size):
+    if largest >= (size := plan.text_config.vocab_size):
         raise ModelError(
             f"The tokenizer gives the id {largest}, but the model has {size} tokens. "
             "Use the tokenizer that belongs to the model."
         )
 
 
-def _check_enough_tokens(blueprint: Blueprint, calibration: Corpus) -> None:
-    routing, tokens = blueprint.model.routing, calibration.num_tokens
+def _check_enough_tokens(plan: PruningPlan, calibration: Corpus) -> None:
+    routing, tokens = plan.model.routing, calibration.num_tokens
     needed = -(-FEW_TOKENS * routing.num_experts // routing.top_k)
     if tokens < needed:
         raise DataError(
@@ -186,5 +186,5 @@ def _check_enough_tokens(blueprint: Blueprint, calibration: Corpus) -> None:
             f"{tokens * routing.top_k / routing.num_experts:.1f} on average and the choice would "
             f"be arbitrary. Give at least {needed:,} tokens, and far more for a good result."
         )
-    if blueprint.recipe.repair and len(calibration.rows) < 2:
+    if plan.recipe.repair and len(calibration.rows) < 2:
         raise DataError("--repair needs two calibration rows or more, to check on one of them.")

@@ -10,18 +10,17 @@ from pathlib import Path
 from reap_hub.card.render import CHART_FILE, draft_card, review_description
 from reap_hub.checkpoint.side_files import sort_side_files
 from reap_hub.checkpoint.source import FolderSource
+from reap_hub.commands.benchmark import add_benchmarks
+from reap_hub.commands.card import card_files
 from reap_hub.errors import OptionError, QualityError
-from reap_hub.pipeline.benchmark import add_benchmarks
-from reap_hub.pipeline.blueprint import Blueprint
 from reap_hub.pipeline.compute import compute, follow
-from reap_hub.pipeline.draft import describe_source, draft_report, run_key
 from reap_hub.pipeline.outputs import Output
-from reap_hub.pipeline.ranks import Ranks
 from reap_hub.pipeline.repairs import refuse_unrepairable
-from reap_hub.pipeline.resources import work_dir
-from reap_hub.pipeline.stored import card_files
-from reap_hub.pipeline.text import Text, load_text, read_scores
-from reap_hub.pipeline.workspace import open_workspace
+from reap_hub.planning.initial_report import describe_source, initial_report, run_key
+from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.planning.resources import work_dir
+from reap_hub.planning.text import RunText, load_text, read_scores
+from reap_hub.planning.workspace import open_workspace
 from reap_hub.progress import Progress, Step
 from reap_hub.publishing.destination import Destination
 from reap_hub.publishing.folder import FolderDestination
@@ -29,6 +28,7 @@ from reap_hub.publishing.hub import HubDestination
 from reap_hub.recipe import Recipe, user_path
 from reap_hub.report.report import CARD_FILE, RECIPE_FILE, REPORT_FILE, Report, Sibling
 from reap_hub.result import Result
+from reap_hub.streaming.ranks import Ranks
 
 RATIO_FIELD = "{ratio}"
 
@@ -56,41 +56,39 @@ def _lead(
     progress(Step("reading the headers"))
     recipe, earlier = read_scores(recipe.replace(source=str(source)))
     with open_workspace(source, recipe.revision) as workspace:
-        blueprint = Blueprint(recipe, workspace.checkpoint, workspace.code, ranks)
+        plan = PruningPlan(recipe, workspace.checkpoint, workspace.code, ranks)
         workspace.require_tokenizer()
-        refuse_unrepairable(blueprint)
+        refuse_unrepairable(plan)
         side_files = sort_side_files(workspace.checkpoint)
         progress(Step("loading the text"))
-        text = load_text(blueprint, workspace, earlier)
-        with _open_outputs(blueprint, text, target, on_hub, side_files.omitted) as outputs:
+        text = load_text(plan, workspace, earlier)
+        with _open_outputs(plan, text, target, on_hub, side_files.omitted) as outputs:
             scratch = _scratch_name(outputs)
-            compute(blueprint, text, outputs, scratch, progress)
+            compute(plan, text, outputs, scratch, progress)
             progress(Step("staging the last files"))
             rewritten = {CARD_FILE, CHART_FILE, REPORT_FILE}
             for output in outputs:
-                output.put_the_rest(
-                    blueprint, tuple(n for n in side_files.copied if n not in rewritten)
-                )
+                output.put_the_rest(plan, tuple(n for n in side_files.copied if n not in rewritten))
                 output.put({REPORT_FILE: output.report.to_json()})
                 output.destination.flush()
             shutil.rmtree(work_dir(recipe) / scratch, ignore_errors=True)
             if recipe.benchmark:
                 progress(Step("benchmarking generation"))
-                add_benchmarks(blueprint, outputs)
+                add_benchmarks(plan, outputs)
             progress(Step("publishing"))
             return _publish(recipe, outputs, on_hub)
 
 
 @contextmanager
 def _open_outputs(
-    blueprint: Blueprint, text: Text, target: str, on_hub: bool, omitted: tuple[str, ...]
+    plan: PruningPlan, text: RunText, target: str, on_hub: bool, omitted: tuple[str, ...]
 ) -> Iterator[list[Output]]:
-    source, outputs, drafts = describe_source(blueprint, text), [], []
-    for size in blueprint.sizes:
-        share = size.ratio or 1 - size.keep / blueprint.original.experts
-        destination = _destination(blueprint, target.replace(RATIO_FIELD, f"{share:g}"), on_hub)
-        report = draft_report(
-            blueprint,
+    source, outputs, drafts = describe_source(plan, text), [], []
+    for size in plan.sizes:
+        share = size.ratio or 1 - size.keep / plan.original.experts
+        destination = _destination(plan, target.replace(RATIO_FIELD, f"{share:g}"), on_hub)
+        report = initial_report(
+            plan,
             text,
             size,
             source=source,
@@ -98,9 +96,9 @@ def _open_outputs(
             on_hub=on_hub,
             omitted_files=omitted,
         )
-        drafts.append(draft_card(report, blueprint.recipe.card_template))
-        key = run_key(blueprint, text, report)
-        outputs.append(Output(size, destination, key, report, blueprint.shards(size, {})))
+        drafts.append(draft_card(report, plan.recipe.card_template))
+        key = run_key(plan, text, report)
+        outputs.append(Output(size, destination, key, report, plan.shards(size, {})))
     with ExitStack() as stack:
         for output, draft in zip(outputs, drafts, strict=True):
             stack.enter_context(output.destination.open(output.key))
@@ -120,8 +118,8 @@ def _scratch_name(outputs: list[Output]) -> Path:
     return Path(f"run-{hashlib.sha256(repr(places).encode()).hexdigest()[:16]}")
 
 
-def _destination(blueprint: Blueprint, target: str, on_hub: bool) -> Destination:
-    recipe, source = blueprint.recipe, blueprint.checkpoint.source
+def _destination(plan: PruningPlan, target: str, on_hub: bool) -> Destination:
+    recipe, source = plan.recipe, plan.checkpoint.source
     folders = [] if on_hub else [user_path(target).resolve()]
     scratch = work_dir(recipe).resolve()
     for folder in [*folders, *([source.folder] if isinstance(source, FolderSource) else [])]:

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from reap_hub.checkpoint.memory import memory_of, return_free_memory
 from reap_hub.streaming.device import Device
-from reap_hub.streaming.held import Held, bytes_of
+from reap_hub.streaming.frame_tensors import Held, bytes_of
 from reap_hub.streaming.transfer import beside_compute
 
 MIN_BYTES = 4096
@@ -26,7 +26,7 @@ class Copy:
     written: torch.cuda.Event | None = None
 
 
-class Parking:
+class ActivationOffloader:
     """Empties a paused batch's storages in place, and refills them before it goes on."""
 
     def __init__(self, device: Device, memory_bytes: int, folder: Path) -> None:

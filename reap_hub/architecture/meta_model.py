@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from reap_hub.architecture import internals
-from reap_hub.architecture.exceptions import EXPERT_FORMS
 from reap_hub.architecture.expert_list import ExpertList
 from reap_hub.architecture.experts import Experts
 from reap_hub.architecture.internals import Conversion, Model
 from reap_hub.architecture.names import is_within, layer_prefix, split_at_expert
+from reap_hub.architecture.special_cases import EXPERT_FORMS
 from reap_hub.errors import ModelError
 from reap_hub.quantisation.weights import Weight
 
@@ -47,7 +47,7 @@ class Part:
         return bool(experts and conversion.target[len(experts.path) + 1 :] in experts.matrices)
 
 
-class Network:
+class MetaModel:
     """Refuses a checkpoint in which any weight that text passes is missing or misshapen."""
 
     def __init__(

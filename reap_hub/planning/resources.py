@@ -11,13 +11,13 @@ import psutil
 import torch
 
 from reap_hub.architecture.cuts import Stacked
-from reap_hub.architecture.layout import Stage
-from reap_hub.architecture.network import INPUTS
-from reap_hub.card.figures import size
+from reap_hub.architecture.layout import WeightGroup
+from reap_hub.architecture.meta_model import INPUTS
+from reap_hub.card.formatting import size
 from reap_hub.checkpoint.memory import free_memory
 from reap_hub.errors import ResourceError
 from reap_hub.evaluation.scoring import chunk_rows
-from reap_hub.pipeline.blueprint import Blueprint
+from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.pruning.repair import MAX_TOKENS as REPAIR_TOKENS
 from reap_hub.recipe import Criterion, Recipe, user_path
 
@@ -31,7 +31,7 @@ UPLOAD_SHARDS = 3
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryEstimate:
     working_bytes: int
     """Host memory without the waiting activations."""
     activation_bytes: int
@@ -53,30 +53,30 @@ class Needs:
         return max(0, self.activation_bytes - self.activation_budget)
 
 
-def estimate(blueprint: Blueprint, calibration_tokens: int, question_tokens: int) -> Needs:
+def estimate(plan: PruningPlan, calibration_tokens: int, question_tokens: int) -> MemoryEstimate:
     layout, device, recipe, ranks = (
-        blueprint.layout,
-        blueprint.device,
-        blueprint.recipe,
-        blueprint.ranks,
+        plan.layout,
+        plan.device,
+        plan.recipe,
+        plan.ranks,
     )
-    config, itemsize = blueprint.text_config, blueprint.model.dtype.itemsize
+    config, itemsize = plan.text_config, plan.model.dtype.itemsize
     streams = getattr(config, "hc_mult", None) or getattr(config, "hc_count", None) or 1
     state_bytes = config.hidden_size * itemsize * streams
-    num_pruned = len(blueprint.sizes) * (len(get_args(Criterion)) if recipe.compare else 1)
+    num_pruned = len(plan.sizes) * (len(get_args(Criterion)) if recipe.compare else 1)
     tokens = calibration_tokens + question_tokens * (1 + num_pruned)
     if recipe.repair:
         # Its lanes, and a record of one layer: six states per token, one of them in float32.
         tokens += min(calibration_tokens, REPAIR_TOKENS) * (num_pruned + 4)
-    inputs, *others = layout.stages
+    inputs, *others = layout.groups
     assert inputs.name == INPUTS
     largest = max(others, key=layout.num_bytes)
     stored = layout.num_bytes(largest)
     sliced = sum(
-        blueprint.checkpoint.tensors[name].num_bytes * each.keep // layout.num_experts
+        plan.checkpoint.tensors[name].num_bytes * each.keep // layout.num_experts
         for name in largest.tensors
         if isinstance(layout.cuts.get(name), Stacked)
-        for each in blueprint.sizes
+        for each in plan.sizes
     )
     host = (
         layout.num_bytes(inputs) * bool(question_tokens)
@@ -84,28 +84,26 @@ def estimate(blueprint: Blueprint, calibration_tokens: int, question_tokens: int
         + sliced
     )
     # The experts' outputs for one batch, and the layer's float32 temporaries with their gaps.
-    batch = min(
-        max(calibration_tokens, question_tokens), max(device.batch_tokens, blueprint.max_length)
-    )
-    slots = min(batch, device.batch_tokens) * blueprint.model.routing.top_k
+    batch = min(max(calibration_tokens, question_tokens), max(device.batch_tokens, plan.max_length))
+    slots = min(batch, device.batch_tokens) * plan.model.routing.top_k
     computing = slots * state_bytes * (4 if device.grouped else 1) + batch * config.hidden_size * 90
-    computing += max(_converted_bytes(blueprint, stage) for stage in others) if tokens else 0
-    computing += _converted_bytes(blueprint, inputs) if tokens else 0
-    if blueprint.model.network.model.config._attn_implementation == "eager":
+    computing += max(_converted_bytes(plan, group) for group in others) if tokens else 0
+    computing += _converted_bytes(plan, inputs) if tokens else 0
+    if plan.model.meta_model.model.config._attn_implementation == "eager":
         computing += (
             3
             * getattr(config, "num_attention_heads", 0)
-            * min(batch, blueprint.max_length)
+            * min(batch, plan.max_length)
             * batch
             * itemsize
         )
     if question_tokens:
         computing += 14 * config.vocab_size * chunk_rows(device.torch, config.vocab_size)
         # Each pruned model converts its own embeddings and head.
-        computing += 2 * num_pruned * _converted_bytes(blueprint, inputs)
+        computing += 2 * num_pruned * _converted_bytes(plan, inputs)
     on_device = layout.num_bytes(inputs) * (1 + num_pruned * bool(question_tokens)) + stored
     held = HELD_STATES * (1 if device.is_host else PINNED_ROUNDING)
-    return Needs(
+    return MemoryEstimate(
         working_bytes=LIBRARY_BYTES[device.torch.type] + host + computing * device.is_host,
         activation_bytes=round(held * state_bytes * tokens / ranks.size),
         device_bytes=0 if device.is_host else on_device + computing,
@@ -113,19 +111,19 @@ def estimate(blueprint: Blueprint, calibration_tokens: int, question_tokens: int
     )
 
 
-def _converted_bytes(blueprint: Blueprint, stage: Stage) -> int:
+def _converted_bytes(plan: PruningPlan, group: WeightGroup) -> int:
     """Of the weights that cannot be used as they are stored."""
-    network, device = blueprint.model.network, blueprint.device
-    if stage.part is None:
+    meta_model, device = plan.model.meta_model, plan.device
+    if group.part is None:
         return 0
-    part, widened = network.parts[stage.part], network.dtype != blueprint.model.stored_dtype
+    part, widened = meta_model.parts[group.part], meta_model.dtype != plan.model.stored_dtype
     sums: Counter[bool] = Counter()
     for conversion in part.conversions:
-        for weight in (network.weights[name] for name in conversion.sources):
+        for weight in (meta_model.weights[name] for name in conversion.sources):
             if weight.quantised or widened or (conversion.converter and not conversion.stacks):
                 sums[part.is_expert_matrix(conversion)] += torch.Size(weight.shape).numel()
-    experts, rest = (sums[key] * network.dtype.itemsize for key in (True, False))
-    block = min(experts, max(device.block_bytes, experts // network.num_experts))
+    experts, rest = (sums[key] * meta_model.dtype.itemsize for key in (True, False))
+    block = min(experts, max(device.block_bytes, experts // meta_model.num_experts))
     return rest + min(experts, device.cache_bytes) + 3 * block
 
 
@@ -139,16 +137,16 @@ def work_dir(recipe: Recipe) -> Path:
     return user_path(recipe.work_dir or platformdirs.user_cache_path("reap-hub"))
 
 
-def upload_bytes(blueprint: Blueprint) -> int:
+def upload_bytes(plan: PruningPlan) -> int:
     """The shards that are on the local disk at one time while pushing."""
-    sizes = [[shard.num_bytes for shard in blueprint.shards(each, {})] for each in blueprint.sizes]
+    sizes = [[shard.num_bytes for shard in plan.shards(each, {})] for each in plan.sizes]
     return sum(min(sum(shards), UPLOAD_SHARDS * max(shards)) for shards in sizes)
 
 
-def memory_shortage(blueprint: Blueprint, needs: Needs) -> str | None:
+def memory_shortage(plan: PruningPlan, needs: MemoryEstimate) -> str | None:
     """Why the run does not fit, if it does not."""
     if needs.working_bytes > needs.limit_bytes:
-        given = blueprint.recipe.max_memory
+        given = plan.recipe.max_memory
         return (
             f"This run needs {size(needs.working_bytes)} of memory for two layers and one batch, "
             f"but {size(needs.limit_bytes)} is {'allowed by --max-memory' if given else 'free'}. "
@@ -159,7 +157,7 @@ def memory_shortage(blueprint: Blueprint, needs: Needs) -> str | None:
         if needs.device_bytes > total:
             return (
                 f"This run needs {size(needs.device_bytes)} of GPU memory, but "
-                f"{blueprint.device.name} has {size(total)} free. "
+                f"{plan.device.name} has {size(total)} free. "
                 "Use a larger GPU, or lower --batch-tokens."
             )
     return None

@@ -1,0 +1,1 @@
+"""One module per command: what surrounds the pass, and what needs none."""
