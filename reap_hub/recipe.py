@@ -1,6 +1,5 @@
 """Every option of a run. The command's flags and a recipe file's keys come from these fields."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -82,7 +81,8 @@ class Recipe(Record):
     calibration: Specs = _option(
         (),
         "Calibration data: a Hub dataset, a file, 'sample', or a mix such as "
-        "name[subset](split):N,other:N. May be repeated. The default is a broad mix.",
+        "name[subset](split):N,other:N. LABEL= before a source hides its name. May be repeated. "
+        "The default is a broad mix.",
         "SPEC",
     )
     samples: int = _option(1024, "Calibration rows.", "N", gt=0)
@@ -202,11 +202,6 @@ CONFLICTS = (
     ("compare", "no_eval"),
     ("compare", "repair"),
 )
-
-
-def user_path(path: str | Path) -> Path:
-    """With `~` expanded. Path's own method raises on an unknown user."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def flag(name: str) -> str:

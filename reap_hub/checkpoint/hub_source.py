@@ -9,22 +9,18 @@ from pathlib import Path, PurePosixPath
 import httpx2
 from huggingface_hub import HfApi, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
     HFValidationError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
 )
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     validate_repo_id,
 )
 
-from reap_hub import retry
+from reap_hub import hub_errors, retry
 from reap_hub.checkpoint.ranges import open_range
 from reap_hub.checkpoint.source import FolderSource, Source
 from reap_hub.errors import ModelError, NetworkError, OptionError
-from reap_hub.recipe import user_path
+from reap_hub.paths import user_path
 
 
 def open_source(location: str | Path, revision: str | None) -> Source:
@@ -60,7 +56,7 @@ class HubSource(Source):
         self.name = repo_id
         self._closed = threading.Event()
         api, doing = HfApi(), f"looking up {repo_id}"
-        try:
+        with hub_errors.explained(ModelError, repo_id, doing, revision):
             info = retry.call(lambda: api.model_info(repo_id, revision=revision), doing)
             assert info.sha is not None
             # The Hub answers to an old name, or another letter case, with the repo's real id.
@@ -71,14 +67,6 @@ class HubSource(Source):
                 lambda: list(api.list_repo_tree(self.name, recursive=True, revision=self.commit)),
                 doing,
             )
-        except RevisionNotFoundError:
-            raise ModelError(
-                f"{repo_id} has no branch, tag or commit '{revision or 'main'}'. Check --revision."
-            ) from None
-        except HFValidationError:
-            raise ModelError(f"'{repo_id}' is not a Hub id such as owner/name.") from None
-        except HfHubHTTPError as error:
-            raise self._refusal(error) from None
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
         for path in sizes:
             if {"", ".", ".."} & set(path.split("/")) or "\\" in path:
@@ -107,15 +95,10 @@ class HubSource(Source):
             )
         if self._read_cached(path, offset, pending):
             return
-        try:
+        doing = f"reading {path} of {self.name}"
+        with hub_errors.explained(ModelError, self.name, doing):
             while pending:
-                retry.call(
-                    lambda: self._fetch(path, end, pending),
-                    f"reading {path} of {self.name}",
-                    self._closed,
-                )
-        except HfHubHTTPError as error:
-            raise self._refusal(error) from None
+                retry.call(lambda: self._fetch(path, end, pending), doing, self._closed)
 
     def _read_cached(self, path: str, offset: int, buffers: Sequence[memoryview]) -> bool:
         cached = try_to_load_from_cache(self.name, path, revision=self.commit)
@@ -148,20 +131,6 @@ class HubSource(Source):
                     raise
             if position == start:
                 raise httpx2.ReadError("The reply was empty")
-
-    def _refusal(self, error: HfHubHTTPError) -> ModelError:
-        sign_in = "set HF_TOKEN or run 'hf auth login'"
-        if isinstance(error, GatedRepoError):
-            return ModelError(f"{self.name} is gated. Accept its terms on the Hub, and {sign_in}.")
-        if isinstance(error, RepositoryNotFoundError):
-            return ModelError(
-                f"There is no folder or Hub model {self.name}. Check the spelling; "
-                f"if it is private, {sign_in}."
-            )
-        return ModelError(
-            f"The Hub refused to serve {self.name} ({retry.describe(error)}). "
-            f"Check that the repo is available, and {sign_in}."
-        )
 
 
 def _pour(chunk: memoryview, pending: deque[memoryview]) -> None:

@@ -13,6 +13,7 @@ from reap_hub.checkpoint.source import FolderSource
 from reap_hub.commands.benchmark import add_benchmarks
 from reap_hub.commands.card import card_files
 from reap_hub.errors import OptionError, QualityError
+from reap_hub.paths import user_path
 from reap_hub.pipeline.compute import compute, follow
 from reap_hub.pipeline.outputs import Output
 from reap_hub.pipeline.repairs import refuse_unrepairable
@@ -25,7 +26,7 @@ from reap_hub.progress import Progress, Step
 from reap_hub.publishing.destination import Destination
 from reap_hub.publishing.folder import FolderDestination
 from reap_hub.publishing.hub import HubDestination
-from reap_hub.recipe import Recipe, user_path
+from reap_hub.recipe import Recipe
 from reap_hub.report.report import CARD_FILE, RECIPE_FILE, REPORT_FILE, Report, Sibling
 from reap_hub.result import Result
 from reap_hub.streaming.ranks import Ranks

@@ -3,8 +3,6 @@
 import io
 import posixpath
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any
@@ -12,23 +10,21 @@ from typing import IO, Any
 import datasets
 from huggingface_hub import HfApi, RepoFile, hf_hub_url
 from huggingface_hub.errors import (
-    GatedRepoError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
+    HfHubHTTPError,
 )
 
-from reap_hub import retry
+from reap_hub import hub_errors, retry
 from reap_hub.checkpoint.ranges import open_range
 from reap_hub.data.scan import DataFile, DataSource
 from reap_hub.data.spec import HubDataset
-from reap_hub.errors import DataError, NetworkError, ReapHubError
+from reap_hub.errors import DataError, NetworkError
 
 _BLOCK_BYTES = 2**20
 
 
 def hub_source(dataset: HubDataset) -> DataSource:
     doing = f"reading the dataset {dataset.name}"
-    with _naming(dataset):
+    with hub_errors.explained(DataError, dataset.repo, doing, dataset.revision):
         info = retry.call(
             lambda: HfApi().dataset_info(dataset.repo, revision=dataset.revision), doing
         )
@@ -43,7 +39,17 @@ def hub_source(dataset: HubDataset) -> DataSource:
     files = (
         DataFile(path, sizes[path], partial(_open, pinned, path, sizes[path])) for path in paths
     )
-    return DataSource(pinned, pinned.revision, tuple(files))
+    return DataSource(pinned, pinned.revision, tuple(files), private=bool(info.private))
+
+
+def is_public(repo_id: str) -> bool:
+    """Whether the Hub confirms that anyone can see this dataset."""
+    try:
+        return not retry.call(
+            lambda: HfApi().dataset_info(repo_id), f"looking up {repo_id}"
+        ).private
+    except (HfHubHTTPError, NetworkError):
+        return False
 
 
 def _splits(dataset: HubDataset) -> dict[str, list[str]]:
@@ -94,34 +100,6 @@ def _sizes(dataset: HubDataset, paths: list[str]) -> dict[str, int]:
     return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
-@contextmanager
-def _naming(dataset: HubDataset) -> Iterator[None]:
-    """Turn whatever the clients raise into one message that names the dataset."""
-    try:
-        yield
-    except ReapHubError:
-        raise
-    except Exception as error:
-        sign_in = "set HF_TOKEN or run 'hf auth login'"
-        if isinstance(error, GatedRepoError):
-            message = (
-                f"The dataset {dataset.repo} is gated. Accept its terms on the Hub, and {sign_in}."
-            )
-        elif isinstance(error, RevisionNotFoundError):
-            message = f"The dataset {dataset.repo} has no revision '{dataset.revision}'. Check it."
-        elif isinstance(error, RepositoryNotFoundError):
-            message = (
-                f"There is no file or Hub dataset {dataset.repo}. Check the spelling; "
-                f"if it is private, {sign_in}."
-            )
-        else:
-            message = (
-                f"Cannot read the dataset {dataset.name} ({retry.describe(error)}). "
-                "Check it against the dataset's card; the form is name[subset](split)."
-            )
-        raise DataError(message) from None
-
-
 def _open(dataset: HubDataset, path: str, size: int) -> IO[bytes]:
     return io.BufferedReader(_RemoteFile(dataset, path, size))
 
@@ -149,7 +127,7 @@ class _RemoteFile(io.RawIOBase):
         if not 0 <= self._position - self._block_start < len(self._block):
             end = min(self._position + max(len(buffer), _BLOCK_BYTES), self._size)
             doing = f"reading {self._path} of the dataset {self._dataset.name}"
-            with _naming(self._dataset):
+            with hub_errors.explained(DataError, self._dataset.repo, doing):
                 self._block = retry.call(lambda: self._fetch(self._position, end), doing)
             self._block_start = self._position
         start = self._position - self._block_start

@@ -15,6 +15,7 @@ from reap_hub.data.pool import Pool, draw_pool
 from reap_hub.data.scan import DataSource, local_source
 from reap_hub.data.spec import (
     DEFAULT_MIX,
+    PRIVATE_LABEL,
     SAMPLE_PATH,
     LocalFile,
     Origin,
@@ -44,6 +45,10 @@ class Data:
     """Specs that draw the same rows again: Hub datasets at their commit, files by base name."""
     eval_specs: tuple[str, ...]
     """Empty if the evaluation rows were held out."""
+    withheld_specs: dict[str, str]
+    """For each of these specs that no output may hold: what stands in its place."""
+    labels: dict[str, str]
+    """The same for the sources' names."""
 
 
 @dataclass(frozen=True)
@@ -98,15 +103,25 @@ def load_data(
             )
         calibrated.append((pools[origin], rows))
 
+    # A label covers its source wherever that is used.
+    labels = {pool.source.origin: PRIVATE_LABEL for pool in pools.values() if pool.source.private}
+    for spec in (request.spec for request in calibration + evaluation if request.spec.label):
+        labels[pools[spec.origin].source.origin] = str(spec.label)
+    withheld: dict[str, str] = {}
+
     def recorded(requests: Sequence[_Request]) -> tuple[str, ...]:
-        specs = (request.spec for request in requests)
-        return tuple(str(Spec(pools[spec.origin].source.origin, spec.rows)) for spec in specs)
+        specs = [Spec(pools[r.spec.origin].source.origin, r.spec.rows) for r in requests]
+        hidden = (spec for spec in specs if spec.origin in labels)
+        withheld.update({str(s): str(Spec(s.origin, s.rows, labels[s.origin])) for s in hidden})
+        return tuple(map(str, specs))
 
     return Data(
-        _corpus(calibrated),
-        _corpus(measured) if measured else None,
+        _corpus(calibrated, labels),
+        _corpus(measured, labels) if measured else None,
         recorded(calibration),
         recorded(evaluation),
+        withheld,
+        {origin.name: label for origin, label in labels.items()},
     )
 
 
@@ -189,16 +204,18 @@ def _reserve(rows: Iterable[Tokens], reserved: set[bytes]) -> Iterator[Tokens]:
             yield row
 
 
-def _corpus(parts: Sequence[tuple[Pool, list[Tokens]]]) -> Corpus:
+def _corpus(parts: Sequence[tuple[Pool, list[Tokens]]], labels: dict[Origin, str]) -> Corpus:
     uses, names = [], []
     for pool, rows in parts:
         origin = pool.source.origin
-        names.append(origin.name)
-        repeats = names.count(origin.name)
+        names.append(name := labels.get(origin, origin.name))
+        repeats = names.count(name)
+        # A commit would lead to its dataset. A file's hash leads nowhere.
+        has_revision = isinstance(origin, LocalFile) or origin not in labels
         uses.append(
             DataUse(
-                name=origin.name if repeats == 1 else f"{origin.name} ({repeats})",
-                revision=pool.source.revision,
+                name=name if repeats == 1 else f"{name} ({repeats})",
+                revision=pool.source.revision if has_revision else None,
                 rows=len(rows),
                 tokens=sum(map(len, rows)),
                 skipped_rows=pool.skipped_rows,

@@ -31,6 +31,8 @@ class DataSource:
     origin: Origin
     revision: str | None
     files: tuple[DataFile, ...]
+    private: bool = False
+    """Whether it is a private Hub dataset."""
 
 
 def local_source(origin: LocalFile) -> DataSource:

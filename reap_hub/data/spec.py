@@ -1,4 +1,4 @@
-"""The syntax of `--calibration` and `--eval-data`: `name[subset](split)@revision:N,other:N`."""
+"""The syntax of the data options: `name[subset](split)@revision:N,label=other:N`."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reap_hub.data.formats import format_of
 from reap_hub.errors import DataError, OptionError
-from reap_hub.recipe import user_path
+from reap_hub.paths import printable, user_path
 
 SAMPLE_PATH = Path(__file__).parent / "sample" / "sample.jsonl"
 
@@ -18,6 +18,10 @@ DEFAULT_MIX = (
     "open-r1/Mixture-of-Thoughts[math](train)",
     "CohereLabs/aya_dataset(train)",
 )
+
+WITHHELD = "<withheld>"
+"""Stands for a private or labelled source in what an output records."""
+PRIVATE_LABEL = "private dataset"
 
 _COUNTED = re.compile(r"(?P<name>.*?)(?::\s*(?P<rows>[0-9]{1,12}))?", re.DOTALL)
 _DATASET = re.compile(
@@ -32,7 +36,7 @@ class LocalFile:
 
     @property
     def name(self) -> str:
-        return "sample" if self.path == SAMPLE_PATH else self.path.name
+        return "sample" if self.path == SAMPLE_PATH else printable(self.path.name)
 
     def __str__(self) -> str:
         return self.name
@@ -61,24 +65,37 @@ Origin = LocalFile | HubDataset
 class Spec:
     origin: Origin
     rows: int | None = None
+    label: str | None = None
+    """What outputs show in place of the origin."""
 
     def __str__(self) -> str:
         """The spec as an output records it, without any folder."""
-        return str(self.origin) + (f":{self.rows}" if self.rows else "")
+        named = f"{self.label}={WITHHELD}" if self.label else str(self.origin)
+        return named + (f":{self.rows}" if self.rows else "")
 
 
 def parse_specs(texts: Sequence[str]) -> list[Spec]:
     """The sources that the values of one option name. A source named twice counts once."""
     counts: dict[Origin, int] = {}
+    labels: dict[Origin, str] = {}
     for text in texts:
         # A file's own name may hold a comma.
-        for part in [text] if _is_file(_split_count(text)[0]) else text.split(","):
+        whole = _split_label(_split_count(text)[0])
+        for part in [text] if _is_file(whole[1]) and "," not in whole[0] else text.split(","):
             name, rows = _split_count(part)
             if rows == 0:
                 raise OptionError(f"'{part}' asks for no rows. Give 1 or more, or leave it out.")
+            label, name = _split_label(name)
+            if name == WITHHELD:
+                raise OptionError(
+                    f"The data '{label}' is not named in the recipe or report. Give its file or "
+                    "dataset with --calibration or --eval-data, or use other data."
+                )
             origin = _origin(name, text)
             counts[origin] = counts.get(origin, 0) + (rows or 0)
-    return [Spec(origin, rows or None) for origin, rows in counts.items()]
+            if label:
+                labels[origin] = printable(label)
+    return [Spec(origin, rows or None, labels.get(origin)) for origin, rows in counts.items()]
 
 
 def share_rows(specs: Sequence[Spec], total: int, option: str) -> list[int]:
@@ -102,9 +119,17 @@ def _split_count(text: str) -> tuple[str, int | None]:
     return match["name"].strip(), int(match["rows"]) if match["rows"] else None
 
 
+def _split_label(name: str) -> tuple[str, str]:
+    """A path may hold `=` too, as a partition's folder does."""
+    label, sign, rest = name.partition("=")
+    if not sign or "/" in label or _is_file(name):
+        return "", name
+    return label.strip(), rest.strip()
+
+
 def _is_file(name: str) -> bool:
     # Unlike Path's methods, these do not raise on a long mix or an unknown user.
-    return os.path.isfile(user_path(name))  # noqa: PTH113
+    return bool(name) and os.path.isfile(user_path(name))  # noqa: PTH113
 
 
 def _origin(name: str, text: str) -> Origin:

@@ -17,9 +17,10 @@ from reap_hub.card.formatting import size
 from reap_hub.checkpoint.memory import free_memory
 from reap_hub.errors import ResourceError
 from reap_hub.evaluation.scoring import chunk_rows
+from reap_hub.paths import user_path
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.pruning.repair import MAX_TOKENS as REPAIR_TOKENS
-from reap_hub.recipe import Criterion, Recipe, user_path
+from reap_hub.recipe import Criterion, Recipe
 
 LIBRARY_BYTES = {"cpu": 520_000_000, "cuda": 2_000_000_000}
 """Python with torch, transformers and a tokenizer."""

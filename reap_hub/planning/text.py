@@ -17,10 +17,11 @@ from reap_hub.data.corpus import Corpus, fingerprint
 from reap_hub.data.load import load_data
 from reap_hub.errors import DataError, ModelError, OptionError
 from reap_hub.evaluation.scoring import LoglikelihoodRequest
+from reap_hub.paths import user_path
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.planning.workspace import Workspace
 from reap_hub.pruning.repair import MAX_TOKENS, TOKENS_PER_ANCHOR
-from reap_hub.recipe import Recipe, flag, user_path
+from reap_hub.recipe import Recipe, flag
 from reap_hub.report.data import DataUse
 from reap_hub.report.layers import FEW_TOKENS, LayerReport
 from reap_hub.report.report import REPORT_FILE, Report

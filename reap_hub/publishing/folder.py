@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 from reap_hub.checkpoint.source import FolderSource, Source
 from reap_hub.errors import TargetError
+from reap_hub.paths import user_path
 from reap_hub.publishing import disk
 from reap_hub.publishing.destination import Destination, Publication
 from reap_hub.publishing.manifest import (
@@ -23,7 +24,6 @@ from reap_hub.publishing.manifest import (
     load_manifest,
 )
 from reap_hub.publishing.swap import STAGING_FOLDER, Swap, staged_files
-from reap_hub.recipe import user_path
 
 
 class FolderDestination(Destination):

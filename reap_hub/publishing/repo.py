@@ -19,7 +19,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.hf_api import RepoFile
 
-from reap_hub import retry
+from reap_hub import hub_errors, retry
 from reap_hub.checkpoint.hub_source import is_repo_id
 from reap_hub.errors import OptionError, TargetError
 
@@ -85,16 +85,8 @@ class HubRepo:
     def call(self, action: Callable[[], T], doing: str) -> T:
         """`doing` is followed by the repo's id: "committing to"."""
         doing = f"{doing} {self.id}"
-        try:
+        with hub_errors.explained(TargetError, self.id, doing):
             return retry.call(action, doing, self.stop)
-        except (OSError, RuntimeError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno is not None:
-                raise
-            if retry.status(error) in (401, 403) or isinstance(error, RepositoryNotFoundError):
-                remedy = "Set HF_TOKEN to a token that may write to it, and check its storage quota"
-            else:
-                remedy = "Put that right, then run the same command again"
-            raise TargetError(f"Failed {doing} ({retry.describe(error)}). {remedy}.") from None
 
     def look_up(self) -> ModelInfo | None:
         def attempt() -> ModelInfo | None:

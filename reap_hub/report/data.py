@@ -7,7 +7,7 @@ class DataUse(Record):
     """One calibration or evaluation source."""
 
     name: str
-    """Unique within its list: `id[subset](split)`, or a file's base name. Never a local path."""
+    """Unique within its list: `id[subset](split)`, a file's base name or a label. Never a path."""
     revision: str | None = None
     """The commit of a Hub dataset, or the SHA-256 of a file."""
     rows: int

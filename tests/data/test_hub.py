@@ -151,7 +151,7 @@ def test_the_default_mix_is_recorded_pinned_and_never_substituted(hub, publish):
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [
-        ("a/b[x]@nope", "has no revision 'nope'"),
+        ("a/b[x]@nope", "has no branch, tag or commit 'nope'"),
         ("a/b", r"a/b .*Config name is missing.*'x', 'y'"),
         ("a/b[z]", r"a/b\[z\] .*'z' not found.*'x', 'y'"),
         ("a/b[x]", r"no split 'train', only one, two. Name one, as in 'a/b\[x\]\(one\)'"),
