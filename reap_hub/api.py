@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from reap_hub.errors import explaining_os_errors
 from reap_hub.progress import Progress, silent
 from reap_hub.recipe import Recipe
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from reap_hub.result import Plan, Result
 
 
+@explaining_os_errors()
 def push(
     source: str | Path, target: str, recipe: Recipe | None = None, *, progress: Progress = silent
 ) -> "Result":
@@ -20,6 +22,7 @@ def push(
     return run(source, target, recipe or Recipe(), progress, on_hub=True)
 
 
+@explaining_os_errors()
 def prune(
     source: str | Path,
     out_dir: str | Path,
@@ -33,6 +36,7 @@ def prune(
     return run(source, str(out_dir), recipe or Recipe(), progress, on_hub=False)
 
 
+@explaining_os_errors()
 def plan(source: str | Path, recipe: Recipe | None = None) -> "Plan":
     """What pruning `source` would make and need. No weight is read."""
     from reap_hub.commands.plan import make_plan
@@ -40,6 +44,7 @@ def plan(source: str | Path, recipe: Recipe | None = None) -> "Plan":
     return make_plan(source, recipe or Recipe())
 
 
+@explaining_os_errors()
 def verify(
     model: str | Path,
     *,

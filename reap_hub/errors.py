@@ -1,5 +1,7 @@
 """Failures that a user can act on. Each has one message and its own exit code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class DataError(ReapHubError):
 
 
 class ResourceError(ReapHubError):
-    """There is too little memory or disk."""
+    """There is too little memory or disk, or the system refused something else."""
 
     exit_code = 5
 
@@ -58,12 +60,26 @@ class QualityError(ReapHubError):
 
     exit_code = 8
 
-    def __init__(self, message: str, result: "Result") -> None:
+    def __init__(self, message: str, result: "Result | None" = None) -> None:
         super().__init__(message)
         self.result = result
+        """What `push` held back."""
 
 
 class VerificationError(ReapHubError):
     """A pruned model is not what its report claims."""
 
     exit_code = 9
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """For what no closer handler has put into words."""
+    try:
+        yield
+    except OSError as error:
+        where = f" for {error.filename}" if error.filename else ""
+        raise ResourceError(
+            f"The system reports '{error.strerror or type(error).__name__}'{where}. Check free "
+            "space, also in TMPDIR, permissions and 'ulimit -a', then run again to resume."
+        ) from error

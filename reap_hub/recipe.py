@@ -1,16 +1,21 @@
 """Every option of a run. The command's flags and a recipe file's keys come from these fields."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, ByteSize, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, PrivateAttr, ValidationError, model_validator
 
 from reap_hub.errors import OptionError, one_line
+from reap_hub.paths import printable, user_path
 from reap_hub.record import Record
 
 DEFAULT_RATIO = 0.25
+RATIO_FIELD = "{ratio}"
+WITHHELD = "<withheld>"
+"""Stands for a private or labelled source in what an output records."""
 
 
 def _fraction(value: Any) -> Any:
@@ -38,8 +43,23 @@ def _comma_separated(value: Any) -> Any:
     return [part.strip() for item in _one_or_many(value) for part in str(item).split(",")]
 
 
+def _not_empty(value: Any) -> Any:
+    if not all(str(item).strip() for item in _one_or_many(value)):
+        raise ValueError("it is empty, perhaps from an unset variable. Give a value")
+    return value
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, str) and printable(value) != value:
+        raise ValueError("it holds bytes that are not UTF-8. Give it as UTF-8")
+    return value
+
+
+Snippet = Annotated[str | None, BeforeValidator(_encodable)]
+Place = Annotated[Path | None, BeforeValidator(_not_empty)]
+Location = Annotated[str | None, BeforeValidator(_not_empty)]
 Ratio = Annotated[float, BeforeValidator(_ratio)]
-Specs = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
+Specs = Annotated[tuple[str, ...], BeforeValidator(_one_or_many), BeforeValidator(_not_empty)]
 Ratios = Annotated[tuple[Ratio, ...], BeforeValidator(_comma_separated)]
 Criterion = Literal["reap", "energy", "frequency", "norm", "random"]
 Names = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
@@ -57,7 +77,7 @@ def _option(
 class Recipe(Record):
     """What to prune, how far, on which data, and how to publish it."""
 
-    source: str | None = _option(None, "The model: a Hub id or a folder.")
+    source: Location = _option(None, "The model: a Hub id or a folder.")
     revision: str | None = _option(None, "Branch, tag or commit of a Hub source.", "REV")
     ratio: Ratios = _option(
         (),
@@ -72,7 +92,7 @@ class Recipe(Record):
     balance: bool = _option(False, "Give each calibration source an equal say in the ranking.")
     repair: bool = _option(False, "Refit the kept experts toward the intact model.")
     compare: bool = _option(False, "Evaluate the other criteria too, for a table on the card.")
-    scores: str | None = _option(
+    scores: Location = _option(
         None,
         "Do not calibrate, but take the statistics of a report: a file, folder or repo.",
         "REPORT",
@@ -87,7 +107,7 @@ class Recipe(Record):
     )
     samples: int = _option(1024, "Calibration rows.", "N", gt=0)
     max_length: int = _option(2048, "Tokens per row, at most the model's limit.", "N", ge=2)
-    row_template: str | None = _option(
+    row_template: Snippet = _option(
         None, "Jinja snippet that turns a row's columns into text.", "JINJA"
     )
     seed: int = _option(42, "Seed for drawing rows.", "N", ge=0)
@@ -114,7 +134,13 @@ class Recipe(Record):
     batch_tokens: int | None = _option(
         None, "Tokens per batch. The default is 4096 on a CPU and 16384 on a GPU.", "N", gt=0
     )
-    card_template: Path | None = _option(None, "Jinja template for the card.", "FILE", local=True)
+    card_template: Place = _option(None, "Jinja template for the card.", "FILE", local=True)
+    include: Specs = _option(
+        (),
+        "Further files to take along from a folder or private repo. May be repeated.",
+        "GLOB",
+        local=True,
+    )
 
     device: str | None = _option(
         None, "cpu, cuda, cuda:1 and so on. The default is the best present.", "NAME", local=True
@@ -126,7 +152,7 @@ class Recipe(Record):
         local=True,
         gt=0,
     )
-    work_dir: Path | None = _option(
+    work_dir: Place = _option(
         None, "Scratch space. The default is in the user's cache folder.", "DIR", local=True
     )
     max_perplexity_increase: Percent = _option(
@@ -136,15 +162,27 @@ class Recipe(Record):
         local=True,
         ge=0,
     )
-    overwrite: bool = _option(False, "Replace an existing model or a non-empty folder.", local=True)
+    skip_gate: bool = _option(False, "Publish a model that fails the quality gate.", local=True)
+    overwrite: bool = _option(False, "Replace the target's model. Other files stay.", local=True)
     public: bool = _option(False, "Make the repo public once the model is on main.", local=True)
     review: bool = _option(False, "End with a pull request, and leave main alone.", local=True)
+
+    _stored: frozenset[str] = PrivateAttr(frozenset())
+    """The options that come from a file, and not from the caller."""
+    _file: Path | None = PrivateAttr(None)
 
     def __init__(self, /, **options: Any) -> None:
         try:
             super().__init__(**options)
         except ValidationError as error:
             raise OptionError(_explain(error)) from None
+
+    def __eq__(self, other: object) -> bool:
+        """Wherever their options come from."""
+        return isinstance(other, Recipe) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
@@ -154,22 +192,65 @@ class Recipe(Record):
         return self
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: str | Path) -> Self:
         """Read a YAML recipe. Keys are the flags' names, with dashes or underscores."""
+        file = user_path(path)
         try:
-            options = yaml.safe_load(path.read_bytes())
+            root = yaml.compose(content := file.read_bytes(), yaml.SafeLoader)
+            options = yaml.safe_load(content)
         except (OSError, yaml.YAMLError) as error:
             raise OptionError(f"Cannot read the recipe {path}: {one_line(error)}") from None
-        if not isinstance(options, dict):
+        if root is None or not isinstance(options, dict):
             raise OptionError(f"The recipe {path} must hold lines such as 'ratio: 0.25'.")
-        return cls(**{str(key).replace("-", "_"): value for key, value in options.items()})
+        keys = [str(key.value).replace("_", "-") for key, _ in root.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise OptionError(
+                f"The recipe {path} sets {repeated[0]} twice. Keep one, with a list if need be."
+            )
+        recipe = cls(**{str(key).replace("-", "_"): value for key, value in options.items()})
+        recipe._file = file.absolute()
+        return recipe.as_stored()
+
+    def as_stored(self) -> Self:
+        copy = self.model_copy()
+        copy._stored = frozenset(self.model_fields_set)
+        return copy
 
     def replace(self, /, **options: Any) -> Self:
         """A copy in which `options` win, also over the options that they exclude."""
         excluded = {
             other for pair in CONFLICTS for name, other in (pair, pair[::-1]) if options.get(name)
         }
-        return type(self)(**self.model_dump(exclude_unset=True, exclude=excluded) | options)
+        excluded |= {"max_perplexity_increase", "eval_samples"} if options.get("no_eval") else set()
+        kept = {name: getattr(self, name) for name in self.model_fields_set - excluded}
+        copy = type(self)(**kept | options)
+        copy._stored, copy._file = self._stored - options.keys(), self._file
+        return copy
+
+    @property
+    def unconfirmed(self) -> list[str]:
+        """What a file asks for, and only the caller can grant."""
+        names = [name for name in NEED_CONSENT if name in self._stored and getattr(self, name)]
+        if self.card_template and "card_template" in self._stored:
+            template = user_path(self.card_template).resolve()
+            beside = self._file and template.is_relative_to(self._file.resolve().parent)
+            names += [] if beside and template.suffix == ".jinja" else ["card_template"]
+        return names
+
+    def asks_for(self, name: str) -> bool:
+        """Whether someone chose this option. An output's recipe and command spell out defaults."""
+        value, default = getattr(self, name), type(self).model_fields[name].default
+        if name in _ALWAYS_RECORDED:
+            return bool(value != default) and name not in self._stored
+        return name in self.model_fields_set and value is not False and value not in (None, ())
+
+    @property
+    def input_files(self) -> tuple[Path, ...]:
+        """The local files that the options name, apart from the source and the data."""
+        named = [self._file, self.card_template, self.scores]
+        if self.scores:
+            named.append(Path(self.scores, "reap_report.json"))
+        return tuple(path for path in map(user_path, filter(None, named)) if os.path.isfile(path))  # noqa: PTH113
 
     def portable(self) -> dict[str, Any]:
         """The options that decide the result, as JSON values. Those not in use are left out."""
@@ -196,6 +277,8 @@ class Recipe(Record):
         return shlex.join(words)
 
 
+NEED_CONSENT = ("public", "overwrite", "skip_gate", "include", "trust_remote_code", "task_path")
+_ALWAYS_RECORDED = ("calibration", "samples", "eval_samples")
 CONFLICTS = (
     ("ratio", "keep"),
     ("eval_data", "no_eval"),
@@ -222,4 +305,4 @@ def _explain(error: ValidationError) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
         return f"There is no option '{name}'. 'reap-hub push --help' lists them."
-    return f"{flag(name)} {problem['input']}: {message}"
+    return f"{flag(name)} {problem['input']}".rstrip() + f": {message}"

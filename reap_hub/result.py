@@ -10,8 +10,8 @@ class Result:
     report: Report
     card: dict[str, bytes]
     """README.md, its chart and the report, by file name."""
-    passed: bool
-    """Whether perplexity stayed within `max_perplexity_increase`. True if it was not measured."""
+    passed: bool | None
+    """Whether perplexity stayed within `max_perplexity_increase`. None if it was not measured."""
     location: str | None = None
     """The folder, or the URL of the repo or pull request. None if the model was held back."""
     commit: str | None = None

@@ -4,12 +4,9 @@ import json
 import logging
 import os
 import re
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
 from typing import TypeVar
 
 import httpx2
@@ -19,6 +16,7 @@ from huggingface_hub.errors import EgressLimitError, HfHubHTTPError, OfflineMode
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from reap_hub.errors import NetworkError, OptionError, ReapHubError
+from reap_hub.interrupts import interruption
 
 T = TypeVar("T")
 
@@ -42,33 +40,10 @@ BROKEN_EXCHANGES = (
 
 logger = logging.getLogger("reap_hub")
 _hub_has_answered = threading.Event()
-_interrupted = threading.Event()
 
 
 class Stopped(ReapHubError):
     """The call was given up, because nobody wants its result any more."""
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """Let Ctrl-C end the retries of every thread, so that joining one does not hang."""
-    global _interrupted
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        _interrupted.set()
-        previous(number, frame)
-
-    signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if _interrupted.is_set():
-            _interrupted = threading.Event()  # Calls under way keep the old one, and still end.
 
 
 def call(request: Callable[[], T], doing: str, stop: threading.Event | None = None) -> T:
@@ -77,7 +52,7 @@ def call(request: Callable[[], T], doing: str, stop: threading.Event | None = No
     `doing` continues a sentence: "reading config.json". Setting `stop` ends any wait at once.
     A refusal, such as a 404, is raised as it is.
     """
-    stopped, interrupted = stop or threading.Event(), _interrupted
+    stopped, interrupted = stop or threading.Event(), interruption()
     patience = _patience()
     unit = patience / PATIENCE_SECONDS
     backoff = tenacity.wait_exponential(multiplier=unit, max=60 * unit)

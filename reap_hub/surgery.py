@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,22 +12,25 @@ from typing import Any
 
 import torch
 
-from reap_hub import retry
 from reap_hub.card.metadata import inherited_metadata
 from reap_hub.card.render import render_template
 from reap_hub.checkpoint.checkpoint import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, Checkpoint
+from reap_hub.checkpoint.fingerprint import fingerprint
 from reap_hub.checkpoint.hub_source import open_source
 from reap_hub.checkpoint.reader import allocate, read_tensors
 from reap_hub.checkpoint.shards import Shard, ShardWriter, index_file, plan_shards
+from reap_hub.checkpoint.side_files import left_behind_note, shareable_files
 from reap_hub.checkpoint.source import Source
 from reap_hub.checkpoint.tensors import DTYPES, TensorInfo
-from reap_hub.errors import ModelError, OptionError
+from reap_hub.errors import ModelError, OptionError, explaining_os_errors
+from reap_hub.interrupts import interruptible
+from reap_hub.paths import user_path
 from reap_hub.planning.resources import work_dir
 from reap_hub.publishing.destination import Destination, Publication
 from reap_hub.publishing.folder import FolderDestination
 from reap_hub.publishing.hub import HubDestination
 from reap_hub.recipe import Recipe
-from reap_hub.report.report import CARD_FILE
+from reap_hub.report.report import CARD_FILE, RUN_FILES
 
 __all__ = [
     "Folder",
@@ -156,7 +160,11 @@ def describe(tensor: torch.Tensor) -> TensorInfo:
 @contextmanager
 def open_checkpoint(location: str | Path, revision: str | None = None) -> Iterator[Reader]:
     """Open a folder if there is one at `location`, and otherwise a Hub repo."""
-    with retry.interruptible(), closing(open_source(location, revision)) as source:
+    with (
+        interruptible(),
+        explaining_os_errors(),
+        closing(open_source(location, revision)) as source,
+    ):
         yield Reader(source)
 
 
@@ -182,19 +190,26 @@ def publish_folder(
     *,
     title: str,
     files: Mapping[str, bytes] | None = None,
+    include: Sequence[str] = (),
     sources: Sequence[Reader] = (),
 ) -> Publication:
-    """Publish a safetensors checkpoint, less its hidden files. `files` are added or replace."""
+    """Publish a folder's model files and those that `include` matches. `files` come on top."""
     files = files or {}
-    with open_checkpoint(Path(folder)) as model:
-        source = model._checkpoint.source  # Reading the headers refuses a damaged checkpoint.
+    with open_checkpoint(user_path(folder)) as model:
+        checkpoint = model._checkpoint  # Reading the headers refuses a damaged checkpoint.
+        source = checkpoint.source
+        allowed = {*shareable_files(checkpoint, include), *RUN_FILES}
+        sizes = {name: size for name, size in source.files.items() if name in allowed}
+        if others := [*(source.files.keys() - allowed - files.keys()), *source.passed_over]:
+            logging.getLogger("reap_hub").warning(left_behind_note(others))
         with _claim(target, [model, *sources], sorted(files)) as destination:
+            destination.require_source(fingerprint(checkpoint))
             for name, content in files.items():
                 destination.add_bytes(name, content)
-            for name in source.files:
+            for name in sizes:
                 if name not in files and name not in destination.staged:
                     destination.add(name, source.copy(name, destination.reserve(name)))
-            sizes = {**source.files, **{name: len(content) for name, content in files.items()}}
+            sizes |= {name: len(content) for name, content in files.items()}
             return destination.publish(sizes, title=title, description="")
 
 
@@ -206,9 +221,7 @@ def _claim(
     job = json.dumps([[source.identity for source in sources], plan])
     destination: Destination
     if isinstance(target, Folder):
-        destination = FolderDestination(
-            Path(target.path), sources=sources, overwrite=target.overwrite
-        )
+        destination = FolderDestination(target.path, sources=sources, overwrite=target.overwrite)
     else:
         destination = HubDestination(
             target.repo_id,
@@ -218,5 +231,5 @@ def _claim(
             public=target.public,
             review=False,
         )
-    with destination.open(hashlib.sha256(job.encode()).hexdigest()):
+    with explaining_os_errors(), destination.open(hashlib.sha256(job.encode()).hexdigest()):
         yield destination

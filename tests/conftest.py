@@ -50,3 +50,9 @@ def texts(tmp_path_factory):
         "eval_data": str(folder / "eval.jsonl"),
         "batch_tokens": 300,
     }
+
+
+@pytest.fixture
+def save_at_every_layer(monkeypatch):
+    monkeypatch.setattr("reap_hub.pipeline.snapshots.SAVE_FACTOR", 0)
+    monkeypatch.setattr("reap_hub.pipeline.snapshots.MIN_SECONDS", 0)

@@ -107,6 +107,9 @@ def test_inputs_arrive_as_text(tmp_path):
     job = Job("publish", tmp_path, target=HOSTILE, pull_request=HOSTILE, commit=HOSTILE)
     expected = ["publish", f"--pr={HOSTILE}", f"--commit={HOSTILE}", "--", HOSTILE]
     assert job.arguments("publish") == expected
+    assert "--skip-gate" in Job("publish", tmp_path, target="a", skip_gate=True).arguments(
+        "publish"
+    )
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ on:
         description: The commit to review
         value: ${{ jobs.prune.outputs.commit }}
       passed:
-        description: Whether the model passed the quality gate
+        description: Whether the model passed the quality gate, or null if it was not evaluated
         value: ${{ jobs.prune.outputs.passed }}
 
 permissions: {}

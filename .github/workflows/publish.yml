@@ -19,6 +19,10 @@ on:
         description: Make the repo public. Needed if it is public already
         type: boolean
         default: false
+      skip-gate:
+        description: Publish a model that failed the quality gate
+        type: boolean
+        default: false
   workflow_call:
     inputs:
       target:
@@ -35,6 +39,10 @@ on:
         required: true
       public:
         description: Make the repo public. Needed if it is public already
+        type: boolean
+        default: false
+      skip-gate:
+        description: Publish a model that failed the quality gate
         type: boolean
         default: false
     secrets:
@@ -81,7 +89,9 @@ jobs:
           PULL_REQUEST: ${{ inputs.pull-request }}
           COMMIT: ${{ inputs.commit }}
           PUBLIC: ${{ inputs.public }}
+          SKIP_GATE: ${{ inputs.skip-gate }}
         run: |
           options=("--pr=$PULL_REQUEST" "--commit=$COMMIT")
           if [[ "$PUBLIC" == true ]]; then options+=(--public); fi
+          if [[ "$SKIP_GATE" == true ]]; then options+=(--skip-gate); fi
           reap-hub publish "${options[@]}" -- "$TARGET" | tee --append "$GITHUB_STEP_SUMMARY"

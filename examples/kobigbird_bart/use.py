@@ -38,5 +38,10 @@ def push(folder: Path, target: surgery.Repo) -> surgery.Publication:
     with ExitStack() as stack:
         sources = [stack.enter_context(surgery.open_checkpoint(name)) for name in on_hub]
         return surgery.publish_folder(
-            folder, target, title="Add the summariser", files={"README.md": card}, sources=sources
+            folder,
+            target,
+            title="Add the summariser",
+            files={"README.md": card},
+            include=[TRAINING_FILE] if record.exists() else [],
+            sources=sources,
         )

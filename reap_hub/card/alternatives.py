@@ -51,11 +51,13 @@ def method(report: Report) -> str:
             f"low scores: {formatting.listing(protected)}."
         )
     if repaired := [layer for layer in report.layers if layer.repair and layer.repair.tensors]:
+        text = "other text, listed below," if report.repair_data else "the same text"
         sentences.append(
             f"In {len(repaired)} of {formatting.count(len(report.layers), 'layer')}, marked below, "
             "the kept experts' down projections were then refitted toward the intact model, by "
-            "ridge regression on the same text and some random tokens. The report names each "
-            "changed tensor. All others are the original's bytes."
+            f"ridge regression on {text} "
+            "and some random tokens. The report names each changed tensor. All others are the "
+            "original's bytes."
         )
     else:
         sentences.append("Kept experts are the original's bytes, with no retraining.")

@@ -78,9 +78,10 @@ def card_metadata(report: Report) -> dict[str, Any]:
     metadata = {"library_name": "transformers", **report.source.metadata, "tags": list(TAGS)}
     if report.source.auto_class == "AutoModelForCausalLM":
         metadata.setdefault("pipeline_tag", "text-generation")
-    if report.source.commit:
-        metadata["base_model"] = report.source.name
-    if datasets := list(dict.fromkeys(filter(None, map(dataset_id, report.calibration)))):
+    if report.source.hub_id:
+        metadata["base_model"] = report.source.hub_id
+    used = (*report.calibration, *report.repair_data)
+    if datasets := list(dict.fromkeys(filter(None, map(dataset_id, used)))):
         metadata["datasets"] = datasets
     if results := _results(report):
         metadata["model-index"] = [{"name": report.target.rpartition("/")[2], "results": results}]

@@ -13,7 +13,7 @@ COMMIT_LENGTH = 40
 
 
 def source_url(report: Report) -> str | None:
-    return f"{HUB}/{report.source.name}" if report.source.commit else None
+    return f"{HUB}/{report.source.name}" if report.source.hub_id else None
 
 
 def dataset_id(data: DataUse) -> str | None:

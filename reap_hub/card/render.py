@@ -18,9 +18,7 @@ from reap_hub.card import (
 from reap_hub.card.markdown import Table
 from reap_hub.card.metadata import card_metadata, front_matter
 from reap_hub.card.verdict import GRADES, other_findings, verdict
-from reap_hub.report.report import CARD_FILE, RECIPE_FILE, REPORT_FILE, Report
-
-CHART_FILE = "reap_chart.png"
+from reap_hub.report.report import CARD_FILE, CHART_FILE, RECIPE_FILE, REPORT_FILE, Report
 
 
 def render_card(report: Report, template: Path | None = None) -> dict[str, bytes]:
@@ -50,8 +48,8 @@ def render_template(template: Path, metadata: dict[str, Any], /, **values: Any) 
     return f"{front_matter(metadata)}{body.strip()}\n".encode()
 
 
-def review_description(report: Report, passed: bool) -> str:
-    """Markdown for the pull request. `passed` is whether the perplexity gate let it through."""
+def review_description(report: Report, passed: bool | None) -> str:
+    """Markdown for the pull request. `passed` is the quality gate's answer, if it has one."""
     values = {
         "report": report,
         "passed": passed,
@@ -87,6 +85,7 @@ def _values(report: Report) -> dict[str, Any]:
         "generation_table": table.generation_table(report),
         "sample_table": table.sample_table(report),
         "calibration_table": provenance.data_table(report.calibration),
+        "repair_data_table": provenance.data_table(report.repair_data),
         "evaluation_data_table": provenance.data_table(report.evaluation_data),
         "layer_table": provenance.layer_table(report),
         "criteria_table": alternatives.criteria_table(report),

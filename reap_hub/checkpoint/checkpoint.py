@@ -1,6 +1,5 @@
 """A model's config and the table of its tensors, read without touching a weight."""
 
-import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +16,6 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MAX_SMALL_BYTES = 200_000_000
 NUM_CONNECTIONS = 12
-NUM_SAMPLED = 1000
 
 
 class Checkpoint:
@@ -60,15 +58,6 @@ class Checkpoint:
             for file, content in zip(files, pool.map(self.read_small, files), strict=True):
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 (folder / file).write_bytes(content)
-
-    def fingerprint(self) -> str:
-        """Tells models apart where there is no commit, by the config and each tensor's start."""
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
-        names = sorted(self.tensors)
-        for name in names[:: len(names) // NUM_SAMPLED + 1]:
-            tensor = self.tensors[name]
-            digest.update(self.source.read(tensor.file, tensor.offset, min(tensor.num_bytes, 256)))
-        return digest.hexdigest()
 
     def _read_tensor_table(self) -> dict[str, StoredTensor]:
         name, files = self.source.name, self.source.files

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import httpx2
-from huggingface_hub import HfApi, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import (
     HFValidationError,
 )
@@ -21,12 +21,13 @@ from reap_hub.checkpoint.ranges import open_range
 from reap_hub.checkpoint.source import FolderSource, Source
 from reap_hub.errors import ModelError, NetworkError, OptionError
 from reap_hub.paths import user_path
+from reap_hub.recipe import WITHHELD
 
 
 def open_source(location: str | Path, revision: str | None) -> Source:
     """A folder if there is one at `location`, and otherwise a Hub repo."""
-    if not str(location):
-        raise OptionError("The source is empty. Give a Hub id such as owner/name, or a folder.")
+    if location == WITHHELD:
+        raise OptionError("The recipe's source is private, and is not named in it. Give SOURCE.")
     path = user_path(location)
     if os.path.isdir(path):  # noqa: PTH112  Path raises on a name that is too long.
         if revision is not None:
@@ -39,6 +40,13 @@ def open_source(location: str | Path, revision: str | None) -> Source:
     if isinstance(location, Path) or not is_repo_id(location):
         raise ModelError(f"There is no folder {location}, nor is it a Hub id such as owner/name.")
     return HubSource(location, revision)
+
+
+def local_home(location: str) -> Path:
+    """Where a source's files lie on this machine: its folder, or its place in the Hub cache."""
+    cached = Path(constants.HF_HUB_CACHE, "--".join(["models", *location.split("/")]))
+    is_repo = is_repo_id(location) and not user_path(location).is_dir()
+    return (cached if is_repo else user_path(location)).resolve()
 
 
 def is_repo_id(text: str) -> bool:
@@ -61,21 +69,23 @@ class HubSource(Source):
             assert info.sha is not None
             # The Hub answers to an old name, or another letter case, with the repo's real id.
             self.name, self.commit, self.gated = info.id, info.sha, info.gated or None
+            self.public = not info.private
             if self.gated:
                 retry.call(lambda: api.auth_check(self.name), doing)
             tree = retry.call(
                 lambda: list(api.list_repo_tree(self.name, recursive=True, revision=self.commit)),
                 doing,
             )
-        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
-        for path in sizes:
+        self.listed = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+        for path in self.listed:
             if {"", ".", ".."} & set(path.split("/")) or "\\" in path:
                 raise ModelError(f"{self.name} has a file {path!r}, whose name leaves the repo.")
         self.files = {
-            path: size
-            for path, size in sorted(sizes.items())
+            path: entry.size
+            for path, entry in sorted(self.listed.items())
             if not any(part.startswith(".") for part in PurePosixPath(path).parts)
         }
+        self.passed_over = sorted(self.listed.keys() - self.files.keys() - {".gitattributes"})
 
     @property
     def identity(self) -> str:

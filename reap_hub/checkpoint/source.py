@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from reap_hub.errors import ModelError
+from reap_hub.paths import printable
 
 COPY_BYTES = 64 << 20
 LEFTOVERS = re.compile(
@@ -22,17 +23,21 @@ class Source(ABC):
     """The files of one model, fixed for the length of a run. Safe to read from several threads."""
 
     name: str
-    """A Hub id, or a folder's base name. Safe to publish."""
+    """A Hub id, or a folder's base name."""
     commit: str | None = None
+    public: bool = False
+    """Whether anyone can see its files already."""
     gated: str | None = None
     """How a Hub repo grants access, `auto` or `manual`, if it is gated."""
     files: Mapping[str, int]
     """The size of each file, by its POSIX path in the repo."""
+    passed_over: Sequence[str] = ()
+    """Hidden files, and a folder's logs. They are not among `files`, and are never read."""
 
     @property
     @abstractmethod
     def identity(self) -> str:
-        """Changes whenever any file does."""
+        """A commit, or a hash of a folder's path and of its files' sizes and times."""
 
     @abstractmethod
     def read_into(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
@@ -61,12 +66,10 @@ class Source(ABC):
 class FolderSource(Source):
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
-        self.name = self.folder.name
-        self._stats = {
-            path.relative_to(self.folder).as_posix(): path.stat()
-            for path in sorted(self.folder.rglob("*"))
-            if path.is_file() and not _is_foreign(path.relative_to(self.folder))
-        }
+        self.name = printable(self.folder.name)
+        found = [p.relative_to(self.folder) for p in sorted(self.folder.rglob("*")) if p.is_file()]
+        self.passed_over = [path.as_posix() for path in found if _is_foreign(path)]
+        self._stats = {p.as_posix(): (self.folder / p).stat() for p in found if not _is_foreign(p)}
         self.files = {path: stat.st_size for path, stat in self._stats.items()}
 
     @property
@@ -91,7 +94,7 @@ class Listing(Source):
 
     def __init__(self, source: Source) -> None:
         self.name, self.commit, self.files = source.name, source.commit, dict(source.files)
-        self._identity = source.identity
+        self._identity, self.public = source.identity, source.public
 
     @property
     def identity(self) -> str:

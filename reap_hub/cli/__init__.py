@@ -1,6 +1,7 @@
 """The `reap-hub` command."""
 
 import gc
+import io
 import logging
 import os
 import sys
@@ -8,7 +9,9 @@ import sys
 import click
 
 from reap_hub.cli.commands import commands
-from reap_hub.errors import OptionError, ReapHubError
+from reap_hub.errors import OptionError, ReapHubError, explaining_os_errors
+from reap_hub.interrupts import interruptible
+from reap_hub.paths import printable
 
 INTERRUPTED = 130
 _QUIET_LIBRARIES = {
@@ -23,6 +26,8 @@ _QUIET_LIBRARIES = {
 def main() -> None:
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path that is printed may be any bytes.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("reap_hub").setLevel(logging.INFO)
     # Importing torch and transformers makes a million objects that live to the end. Walking them,
     # in passing and again at exit, would take a second.
@@ -35,7 +40,8 @@ def main() -> None:
 def run(arguments: list[str]) -> int:
     """Run a command, and give its exit code."""
     try:
-        return commands.main(arguments, "reap-hub", standalone_mode=False) or 0
+        with interruptible(), explaining_os_errors():
+            return commands.main(arguments, "reap-hub", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return OptionError.exit_code
@@ -44,7 +50,7 @@ def run(arguments: list[str]) -> int:
         message, code = f"{error.format_message()} See '{path} --help'.", OptionError.exit_code
     except ReapHubError as error:
         message, code = str(error), error.exit_code
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         message, code = "Interrupted. Run the same command again to resume.", INTERRUPTED
-    click.echo(f"error: {message}", err=True)
+    click.echo(f"error: {printable(message)}", err=True)
     return code

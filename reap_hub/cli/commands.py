@@ -1,6 +1,5 @@
 """Each command: its arguments, the function it calls, and what it prints."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,14 +9,21 @@ import click
 import reap_hub
 from reap_hub.cli.options import read_recipe, split_places, with_recipe
 from reap_hub.errors import QualityError
+from reap_hub.paths import user_path
 
 if TYPE_CHECKING:
     from reap_hub.result import Result
 
-FILE = click.Path(path_type=Path, exists=True)
+
+class _Place(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(user_path(value), param, ctx)
+
+
+FILE = _Place(path_type=Path, exists=True)
 _outputs = click.option(
     "--outputs",
-    type=click.Path(path_type=Path, file_okay=False),
+    type=_Place(path_type=Path, file_okay=False),
     metavar="DIR",
     help="Also write the card, the report and result.json here.",
 )
@@ -50,7 +56,7 @@ def prune(places: tuple[str, ...], **options: Any) -> None:
 @commands.command()
 @click.argument("places", nargs=-1, metavar="SOURCE")
 @with_recipe
-def plan(places: tuple[str, ...], config: Path | None, **flags: Any) -> None:
+def plan(places: tuple[str, ...], config: str | None, **flags: Any) -> None:
     """Show what a run would make and need. Reads headers only."""
     recipe = read_recipe(config, flags)
     (source,) = split_places(places, recipe, ["SOURCE"])
@@ -80,6 +86,7 @@ def verify(model: str, **options: Any) -> None:
 @click.option("--pr", "pull_request", type=int, required=True, help="The pull request's number.")
 @click.option("--commit", metavar="SHA", required=True, help="The commit that was reviewed.")
 @click.option("--public", is_flag=True, help="Make the repo public afterwards.")
+@click.option("--skip-gate", is_flag=True, help="Publish a model that failed the quality gate.")
 def publish(target: str, **options: Any) -> None:
     """Put the reviewed commit of a pull request on TARGET's main."""
     publication = reap_hub.publish_reviewed(target, **options)
@@ -106,37 +113,28 @@ def _run(
     places: tuple[str, ...],
     target_name: str,
     *,
-    config: Path | None,
+    config: str | None,
     outputs: Path | None,
     **flags: Any,
 ) -> None:
     recipe = read_recipe(config, flags)
     source, target = split_places(places, recipe, ["SOURCE", target_name])
     from reap_hub.cli.display import show_result, showing_progress
+    from reap_hub.cli.outputs import check_outputs, write_outputs
+
+    if outputs:
+        check_outputs(outputs, source, target, recipe, on_hub=function is reap_hub.push)
 
     def finish(result: "Result") -> None:
         show_result(result, recipe.max_perplexity_increase)
         if outputs:
-            _write_outputs(result, outputs)
+            write_outputs(outputs, result)
 
     try:
         with showing_progress() as progress:
             result = function(source, target, recipe, progress=progress)
     except QualityError as error:
+        assert error.result
         finish(error.result)
         raise
     finish(result)
-
-
-def _write_outputs(result: "Result", folder: Path) -> None:
-    """Further sizes go into subfolders, named as their targets."""
-    from reap_hub.publishing.disk import writing_to
-
-    fields = ("location", "commit", "pull_request", "passed")
-    summary = json.dumps({name: getattr(result, name) for name in fields}).encode()
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in (result.card | {"result.json": summary}).items():
-            (folder / name).write_bytes(content)
-    for sibling in result.siblings:
-        _write_outputs(sibling, folder / sibling.report.target.rpartition("/")[2])

@@ -100,7 +100,7 @@ def show_result(first: Result, limit: float) -> None:
         console.print(_table(comparison_rows(report)), soft_wrap=False)
         for line in (*report.notes, *engine_limits(report), verdict(report)):
             console.print(line)
-        if not result.passed:
+        if result.passed is False:
             console.print(
                 f"The model fails the quality gate: perplexity rose by more than {limit:g}%."
             )
@@ -112,6 +112,8 @@ def show_result(first: Result, limit: float) -> None:
             console.print(
                 f"After review: reap-hub publish {report.target} "
                 f"--pr {result.pull_request} --commit {result.commit}"
+                + " --skip-gate"
+                * (result.passed is False)
             )
 
 

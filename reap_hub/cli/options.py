@@ -1,7 +1,6 @@
 """The recipe's fields as command-line options."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, get_origin
 
 import click
@@ -22,14 +21,13 @@ def with_recipe(function: Callable[..., None]) -> Callable[..., None]:
             settings = {"metavar": option_extra(name)["metavar"], "multiple": many}
             text += f" [default: {field.default}]" if field.default else ""
         function = click.option(flag(name), name, default=None, help=text, **settings)(function)
-    config = click.Path(path_type=Path)
     text = "A YAML recipe with any of these options, and SOURCE. Flags override it."
-    return click.option("--config", type=config, metavar="FILE", help=text)(function)
+    return click.option("--config", metavar="FILE", help=text)(function)
 
 
-def read_recipe(config: Path | None, flags: dict[str, Any]) -> Recipe:
+def read_recipe(config: str | None, flags: dict[str, Any]) -> Recipe:
     given = {name: value for name, value in flags.items() if value not in (None, ())}
-    return (Recipe.load(config) if config else Recipe()).replace(**given)
+    return (Recipe.load(config) if config is not None else Recipe()).replace(**given)
 
 
 def split_places(places: tuple[str, ...], recipe: Recipe, names: list[str]) -> list[str]:
@@ -39,4 +37,7 @@ def split_places(places: tuple[str, ...], recipe: Recipe, names: list[str]) -> l
     if len(places) != len(names):
         got = " ".join(places) or "nothing"
         raise OptionError(f"Expected {' and '.join(names)}, but got {got}. See --help.")
+    for name, place in zip(names, places, strict=True):
+        if not place.strip():
+            raise OptionError(f"{name} is empty, perhaps from an unset variable. Give a value.")
     return list(places)

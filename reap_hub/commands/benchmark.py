@@ -1,19 +1,23 @@
 """`--benchmark` for staged models: the one step that fetches each model whole."""
 
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from reap_hub.checkpoint.side_files import sort_side_files
+from reap_hub.checkpoint.checkpoint import INDEX_FILE
 from reap_hub.checkpoint.source import FolderSource
 from reap_hub.evaluation.generation import ModelFiles, benchmark_generation
 from reap_hub.pipeline.outputs import Output
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.planning.resources import work_dir
+from reap_hub.planning.workspace import Workspace
 from reap_hub.report.report import ModelSize
+
+DOWNLOAD_FOLDER = "original"
+"""Within the run's scratch folder, where the next run finds what a killed one left."""
 
 
 def loaded_bytes(plan: PruningPlan, size: ModelSize) -> int:
@@ -22,12 +26,14 @@ def loaded_bytes(plan: PruningPlan, size: ModelSize) -> int:
     return 2 * size.total_parameters if expands else size.bytes
 
 
-def add_benchmarks(plan: PruningPlan, outputs: list[Output]) -> None:
+def add_benchmarks(
+    plan: PruningPlan, workspace: Workspace, outputs: list[Output], scratch: Path
+) -> None:
     is_local = isinstance(plan.checkpoint.source, FolderSource)
     original = ModelFiles(
         loaded_bytes(plan, plan.original),
         0 if is_local else plan.original.bytes,
-        partial(_whole_source, plan),
+        partial(_whole_source, workspace, scratch),
     )
     for output in outputs:
         if output.report.generation:
@@ -49,14 +55,17 @@ def add_benchmarks(plan: PruningPlan, outputs: list[Output]) -> None:
 
 
 @contextmanager
-def _whole_source(plan: PruningPlan) -> Iterator[Path]:
-    source = plan.checkpoint.source
+def _whole_source(workspace: Workspace, scratch: Path) -> Iterator[Path]:
+    checkpoint, folder = workspace.checkpoint, scratch / DOWNLOAD_FOLDER
+    source = checkpoint.source
     if isinstance(source, FolderSource):
         yield source.folder
         return
-    files = source.files.keys() - sort_side_files(plan.checkpoint).omitted
-    work_dir(plan.recipe).mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=work_dir(plan.recipe)) as folder:
+    files = {tensor.file for tensor in checkpoint.tensors.values()}
+    files |= {*workspace.side_files.copied, *source.files.keys() & {INDEX_FILE}}
+    try:
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda file: source.copy(file, Path(folder, file)), files))
-        yield Path(folder)
+            list(pool.map(lambda file: source.copy(file, folder / file), files))
+        yield folder
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

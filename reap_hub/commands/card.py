@@ -1,28 +1,24 @@
 """The report and the card, as files of a finished model."""
 
-import hashlib
-import re
 from pathlib import Path
 
+from reap_hub.card import stamp
 from reap_hub.card.render import render_card
 from reap_hub.checkpoint.stored_report import read_report
-from reap_hub.errors import OptionError, TargetError
+from reap_hub.errors import OptionError, TargetError, explaining_os_errors
 from reap_hub.evaluation.task_results import import_results
 from reap_hub.publishing.destination import Publication
 from reap_hub.publishing.edit import ModelEdit
 from reap_hub.report.report import CARD_FILE, REPORT_FILE, Report
 
-_STAMP = re.compile(rb"(?s)(.*)\n<!-- reap-hub (built-in|custom) card, sha256 (\w+) -->\s*")
-
 
 def card_files(report: Report, template: Path | None) -> dict[str, bytes]:
-    """The card ends in its own hash, by which a later edit shows."""
     files = render_card(report, template)
-    kind, digest = b"custom" if template else b"built-in", _digest(files[CARD_FILE])
-    files[CARD_FILE] += b"\n<!-- reap-hub %b card, sha256 %b -->\n" % (kind, digest)
+    files[CARD_FILE] = stamp.stamped(files[CARD_FILE], stamp.CUSTOM if template else stamp.BUILT_IN)
     return files | {REPORT_FILE: report.to_json()}
 
 
+@explaining_os_errors()
 def update_card(
     model: str | Path,
     *,
@@ -48,18 +44,13 @@ def update_card(
 
 
 def _refuse_to_lose(card: bytes, name: str, template: Path | None) -> None:
-    stamp = _STAMP.fullmatch(card.replace(b"\r\n", b"\n"))
-    if stamp is None or _digest(stamp[1]) != stamp[3]:
+    if (kind := stamp.stamp_of(card)) is None:
         raise TargetError(
             f"The card of {name} was edited by hand, and rendering it again would lose that. "
             "Move the edits into a --card-template, and pass --overwrite."
         )
-    if stamp[2] == b"custom" and template is None:
+    if kind == stamp.CUSTOM and template is None:
         raise TargetError(
             f"The card of {name} came from a template. Give it with --card-template, or pass "
             "--overwrite for the built-in one."
         )
-
-
-def _digest(card: bytes) -> bytes:
-    return hashlib.sha256(card.replace(b"\r\n", b"\n")).hexdigest().encode()

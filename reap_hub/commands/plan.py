@@ -5,13 +5,15 @@ from pathlib import Path
 
 from reap_hub.card.formatting import size as format_size
 from reap_hub.card.naming import suggest_name
+from reap_hub.checkpoint.side_files import left_behind_note
 from reap_hub.commands.benchmark import loaded_bytes
+from reap_hub.commands.option_checks import lacking_consent, refuse_ignored
 from reap_hub.data.load import estimate_tokens
 from reap_hub.evaluation.generation import fits
 from reap_hub.pipeline.repairs import refuse_unrepairable
 from reap_hub.planning import resources
 from reap_hub.planning.pruning_plan import PruningPlan
-from reap_hub.planning.text import earlier_layers, read_scores
+from reap_hub.planning.scores import read_scores
 from reap_hub.planning.workspace import open_workspace
 from reap_hub.recipe import Recipe
 from reap_hub.result import Plan, PlannedSize
@@ -21,13 +23,18 @@ FREE_PRIVATE_BYTES = 100_000_000_000
 
 
 def make_plan(location: str | Path, recipe: Recipe) -> Plan:
-    recipe, earlier = read_scores(recipe.replace(source=str(location)))
-    with open_workspace(location, recipe.revision) as workspace:
+    refuse_ignored(recipe, on_hub=True)
+    remarks = list(filter(None, [lacking_consent(recipe)]))
+    withdrawn = {name: Recipe.model_fields[name].default for name in recipe.unconfirmed}
+    recipe, earlier = read_scores(recipe.replace(source=str(location), **withdrawn))
+    with open_workspace(location, recipe.revision, recipe.include) as workspace:
+        if workspace.side_files.left_behind:
+            remarks.append(left_behind_note(workspace.side_files.left_behind))
         plan = PruningPlan(recipe, workspace.checkpoint, workspace.code, Ranks())
         workspace.require_tokenizer()
         refuse_unrepairable(plan)
         if earlier:
-            earlier_layers(plan, earlier)
+            earlier.layers(plan, workspace)
         calibration = evaluation = 0
         if not earlier or recipe.repair or not recipe.no_eval:
             tokenizer = partial(workspace.tokenizer, trust_remote_code=recipe.trust_remote_code)
@@ -55,7 +62,7 @@ def make_plan(location: str | Path, recipe: Recipe) -> Plan:
         device_memory_bytes=needs.device_bytes,
         prune_disk_bytes=scratch + sum(size.figures.bytes for size in plan.sizes),
         push_disk_bytes=scratch + resources.upload_bytes(plan),
-        notes=tuple(dict.fromkeys(_notes(plan, needs))),
+        notes=tuple(dict.fromkeys([*_notes(plan, needs), *remarks])),
     )
 
 

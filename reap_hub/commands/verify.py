@@ -1,29 +1,37 @@
 """`verify`: prove that a pruned model is the slice of its source that its report claims."""
 
 import hashlib
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from reap_hub.architecture.layout import Kept, WeightGroup
+from reap_hub.architecture.cuts import IdTable
+from reap_hub.architecture.layout import Kept
 from reap_hub.architecture.model import MoeModel
-from reap_hub.card.render import CHART_FILE
 from reap_hub.checkpoint.checkpoint import INDEX_FILE, Checkpoint
-from reap_hub.checkpoint.hub_source import open_source
+from reap_hub.checkpoint.hub_hashes import checking
+from reap_hub.checkpoint.hub_source import HubSource, open_source
 from reap_hub.checkpoint.memory import as_bytes, memory_of
+from reap_hub.checkpoint.model_files import model_files
 from reap_hub.checkpoint.reader import Tensors, read_tensors
+from reap_hub.checkpoint.shards import fill
 from reap_hub.checkpoint.side_files import sort_side_files
 from reap_hub.checkpoint.source import COPY_BYTES, Source
 from reap_hub.checkpoint.stored_report import read_report
-from reap_hub.checkpoint.tensors import TensorInfo
+from reap_hub.checkpoint.tensors import StoredTensor, TensorInfo
 from reap_hub.errors import ModelError, OptionError, VerificationError
+from reap_hub.paths import user_path
 from reap_hub.planning.workspace import open_workspace
 from reap_hub.progress import Progress, Step
 from reap_hub.report.layers import LayerReport
-from reap_hub.report.report import CARD_FILE, RECIPE_FILE, REPORT_FILE, Report
+from reap_hub.report.report import RUN_FILES, Report
+
+COMPARED_BYTES = 1 << 30
 
 
 def verify(
@@ -41,19 +49,22 @@ def verify(
         except ModelError as error:
             raise VerificationError(str(error)) from None
         claimed = report.source
-        if source is None and claimed.commit is None:
-            raise OptionError(f"The source was a folder, {claimed.name}. Name it with --source.")
-        pinned = None if source and Path(source).is_dir() else claimed.commit
+        if source is None and claimed.hub_id is None:
+            was = claimed.name if claimed.commit else f"a folder, {claimed.name}"
+            raise OptionError(f"The source was {was}. Name it with --source.")
+        pinned = None if source is not None and user_path(source).is_dir() else claimed.commit
         with open_workspace(source or claimed.name, pinned) as original:
-            model = MoeModel(original.checkpoint, code=original.code if trust_remote_code else None)
+            checkpoint = original.checkpoint
+            for name in sorted(
+                {*original.side_files.copied, INDEX_FILE} & checkpoint.source.files.keys()
+            ):
+                _check_against_hub(checkpoint, name)
+            model = MoeModel(checkpoint, code=original.code if trust_remote_code else None)
             kept = _check_report(model, report)
             _check_headers(model, pruned, report.pruned.experts, kept)
-            _check_files(model, files, model.config_files(report.pruned.experts, kept))
-            done, layers = 0, {layer.name: layer for layer in report.layers}
-            for group in model.layout.groups:
-                progress(Step(group.name, done, report.original.bytes))
-                _check_group(model, pruned, group, layers.get(group.name))
-                done += model.layout.num_bytes(group)
+            patched = model.config_files(report.pruned.experts, kept)
+            _check_files(checkpoint, files, patched, all_copied=claimed.hub_id is not None)
+            _check_tensors(model, pruned, report, progress)
     return report
 
 
@@ -90,12 +101,15 @@ def _describe(info: TensorInfo | None) -> str:
     return f"{info.dtype} {list(info.shape)}" if info else "absent"
 
 
-def _check_files(model: MoeModel, pruned: Source, patched: Mapping[str, bytes]) -> None:
-    source = model.checkpoint.source
-    own = {CARD_FILE, CHART_FILE, REPORT_FILE, RECIPE_FILE, INDEX_FILE}
-    for name in sort_side_files(model.checkpoint).copied:
-        if name in own:
-            continue
+def _check_files(
+    checkpoint: Checkpoint, pruned: Source, patched: Mapping[str, bytes], *, all_copied: bool
+) -> None:
+    """Of a source that was not public, only a model's own files must have come along."""
+    source = checkpoint.source
+    copied = sort_side_files(checkpoint).copied.keys()
+    required = copied if all_copied else copied & model_files(source.files, checkpoint.read_small)
+    own = {INDEX_FILE, *RUN_FILES, *(t.file for t in checkpoint.tensors.values())}
+    for name in sorted(required | (source.files.keys() & pruned.files.keys()) - own):
         if name not in pruned.files:
             raise VerificationError(f"{name} of the source is missing.")
         if name in patched:
@@ -110,29 +124,73 @@ def _check_files(model: MoeModel, pruned: Source, patched: Mapping[str, bytes]) 
             raise VerificationError(f"{name} is not what the source and the report give.")
 
 
-def _check_group(
-    model: MoeModel, pruned: Checkpoint, group: WeightGroup, layer: LayerReport | None
-) -> None:
+def _check_tensors(model: MoeModel, pruned: Checkpoint, report: Report, progress: Progress) -> None:
+    """Each of the source's shards is read once, from start to end, and hashed on the way."""
+    checkpoint, layout = model.checkpoint, model.layout
+    layers = {layer.name: layer for layer in report.layers}
+    layer_of = {name: layers.get(group.name) for group in layout.groups for name in group.tensors}
+    by_file: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for name, tensor in checkpoint.tensors.items():
+        by_file[tensor.file][name] = tensor
+    done = 0
+    for file, stored in by_file.items():
+        faults: list[str] = []
+        with _hashing(checkpoint.source, file) as update:
+            update(checkpoint.source.read(file, 0, min(t.offset for t in stored.values())))
+            for run in fill(stored, COMPARED_BYTES):
+                progress(Step(file, done, report.original.bytes))
+                original = _read(checkpoint, run)
+                for content in map(memory_of, original.values()):
+                    update(content)
+                    done += len(content)
+                for layer, names in groupby(run, layer_of.__getitem__):
+                    faults += _differences(model, pruned, layer, {n: original[n] for n in names})
+        if faults:  # Only now is it known that the source is not to blame.
+            raise VerificationError(
+                f"{faults[0]} The model is damaged, or was changed after pruning."
+            )
+
+
+def _differences(
+    model: MoeModel, pruned: Checkpoint, layer: LayerReport | None, original: Tensors
+) -> Iterator[str]:
     """A repaired tensor is held to its hash in the report."""
     rewriter = model.layout.rewriter(layer.kept if layer else ())
     hashes = layer.repair.tensors if layer and layer.repair else {}
-    names = rewriter.names(group.tensors)
-
-    def read(checkpoint: Checkpoint, wanted: list[str]) -> Tensors:
-        return read_tensors(checkpoint.source, {name: checkpoint.tensors[name] for name in wanted})
-
-    with ThreadPoolExecutor(2) as pool:
-        original, found = pool.map(
-            read, (model.checkpoint, pruned), (list(names), list(names.values()))
-        )
-    for name, expected in rewriter.tensors(original).items():
+    names = rewriter.names(list(original)).values()
+    routers = {cut.router for cut in map(rewriter.cuts.get, original) if isinstance(cut, IdTable)}
+    expected = rewriter.tensors(original | _read(model.checkpoint, routers - original.keys()))
+    for name, found in _read(pruned, names).items():
         if name in hashes:
-            same = hashlib.sha256(memory_of(found[name])).hexdigest() == hashes[name]
+            same = hashlib.sha256(memory_of(found)).hexdigest() == hashes[name]
         else:
-            same = torch.equal(as_bytes(expected), as_bytes(found[name]))
+            same = torch.equal(as_bytes(expected[name]), as_bytes(found))
         if not same:
             claim = "the repair's" if name in hashes else "the source's"
-            raise VerificationError(
-                f"{name} in {pruned.tensors[name].file} is not {claim} bytes. "
-                "The model is damaged, or was changed after pruning."
-            )
+            yield f"{name} in {pruned.tensors[name].file} is not {claim} bytes."
+
+
+def _read(checkpoint: Checkpoint, names: Iterable[str]) -> Tensors:
+    return read_tensors(checkpoint.source, {name: checkpoint.tensors[name] for name in names})
+
+
+def _check_against_hub(checkpoint: Checkpoint, name: str) -> None:
+    source = checkpoint.source
+    if isinstance(source, HubSource):
+        with _hashing(source, name) as update:
+            if (size := source.files[name]) <= COPY_BYTES:
+                update(checkpoint.read_small(name))
+                return
+            for start in range(0, size, COPY_BYTES):
+                update(source.read(name, start, min(COPY_BYTES, size - start)))
+
+
+def _hashing(source: Source, name: str) -> AbstractContextManager[Callable[[Any], object]]:
+    if not isinstance(source, HubSource):
+        return nullcontext(lambda _: None)
+    mismatch = VerificationError(
+        f"{name} of {source.name}, as it is served or lies in the local Hub cache, does not have "
+        "the hash that the Hub lists. A model pruned from these bytes is damaged too. "
+        "Remove the file from the cache, or check any proxy, and prune again."
+    )
+    return checking(source.listed[name], mismatch)

@@ -146,3 +146,10 @@ def _origin(name: str, text: str) -> Origin:
             "name[subset](split)@revision, each with an optional :ROWS, joined by commas."
         )
     raise DataError(f"There is no data file '{name}'. Check the path; a folder cannot be read.")
+
+
+def local_files(specs: Sequence[str]) -> list[Path]:
+    """The files on this machine that the specs read."""
+    parts = [part for text in specs for part in (text, *text.split(","))]
+    names = (_split_label(_split_count(part)[0])[1] for part in parts)
+    return [user_path(name) for name in names if _is_file(name)]

@@ -20,7 +20,7 @@ from reap_hub.pipeline.work import Outcome, Variant, Work
 from reap_hub.planning import resources
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.planning.text import RunText
-from reap_hub.planning.workspace import workspace_of
+from reap_hub.planning.workspace import Workspace, workspace_of
 from reap_hub.progress import Progress, silent
 from reap_hub.pruning.selection import Selector
 from reap_hub.publishing import disk
@@ -30,7 +30,12 @@ from reap_hub.streaming.ranks import Ranks
 
 
 def compute(
-    plan: PruningPlan, text: RunText, outputs: list[Output], scratch: Path, progress: Progress
+    plan: PruningPlan,
+    workspace: Workspace,
+    text: RunText,
+    outputs: list[Output],
+    scratch: Path,
+    progress: Progress,
 ) -> None:
     """Stage all shards, and complete each output's report."""
     finished = [output.finished_report() for output in outputs]
@@ -64,7 +69,7 @@ def compute(
         unwritten=sink.unwritten(),
         repairs=[{n.name: n.repair for n in output.notes if n.repair} for output in outputs],
     )
-    plan.ranks.broadcast((plan.recipe, plan.checkpoint, work))
+    plan.ranks.broadcast((plan.recipe, plan.checkpoint, workspace.side_files, work))
     with _explaining_shortage(plan):
         outcome = SinglePass(plan, work, sink, progress).run()
     for index, output in enumerate(outputs):
@@ -75,8 +80,8 @@ def follow(ranks: Ranks) -> None:
     """The whole job of a rank that does not lead."""
     if (order := ranks.broadcast(None)) is None:
         return
-    recipe, checkpoint, work = order
-    with workspace_of(checkpoint) as workspace:
+    recipe, checkpoint, side_files, work = order
+    with workspace_of(checkpoint, side_files) as workspace:
         plan = PruningPlan(recipe, checkpoint, workspace.code, ranks)
         with _explaining_shortage(plan):
             SinglePass(plan, work, None, silent).run()

@@ -84,6 +84,11 @@ class Outputs:
     def __init__(self, plan: PruningPlan, outputs: list[Output], scratch: Path) -> None:
         self._blueprint, self._outputs, self._scratch = plan, outputs, scratch
         self.key = hashlib.sha256(" ".join(output.key for output in outputs).encode()).hexdigest()
+        note = scratch / "source"
+        if (fingerprint := outputs[0].report.source.fingerprint) is not None:
+            if note.exists() and note.read_text() != fingerprint:
+                shutil.rmtree(scratch)
+        self._fingerprint = fingerprint
         self._local_notes = scratch / self.key
         self._writers = [
             ShardWriter(
@@ -97,6 +102,7 @@ class Outputs:
 
     def remember(self, layer: LayerReport) -> None:
         """A Hub gets notes only with its next shard, and a kill should not lose those between."""
+        disk.place(self._scratch, "source").write_text(self._fingerprint or "")
         path = disk.place(self._local_notes, _note_name(layer))
         disk.move(disk.write_draft(path, layer.model_dump_json().encode()), path)
 

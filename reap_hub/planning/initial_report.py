@@ -1,85 +1,114 @@
-"""The part of a report that is known before the pass."""
+"""The part of a report that is known before the pass. It names nothing that is private."""
 
 import hashlib
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path
 
 from reap_hub.card.metadata import inherited_metadata
+from reap_hub.paths import printable
 from reap_hub.planning.pruning_plan import PrunedSpec, PruningPlan
 from reap_hub.planning.text import RunText
-from reap_hub.report.report import CARD_FILE, FORMAT_VERSION, Report, SourceModel
+from reap_hub.planning.workspace import Workspace
+from reap_hub.recipe import WITHHELD, Recipe
+from reap_hub.report.report import CARD_FILE, FORMAT_VERSION, PRIVATE_SOURCE, Report, SourceModel
 
 LIBRARIES = ("reap-hub", "torch", "transformers", "huggingface_hub", "datasets", "tokenizers")
 
 
-def describe_source(plan: PruningPlan, text: RunText) -> SourceModel:
+def initial_report(
+    plan: PruningPlan,
+    workspace: Workspace,
+    text: RunText,
+    size: PrunedSpec,
+    *,
+    target: str,
+    on_hub: bool,
+) -> Report:
+    source = _describe_source(plan, workspace, text)
+    options = _pinned(plan, text, size).portable()
+    if source.name == PRIVATE_SOURCE:
+        options["source"] = WITHHELD
+    for name in options.keys() & {"calibration", "eval_data"}:
+        options[name] = [text.withheld.get(spec, spec) for spec in options[name]]
+    if "scores" in options:
+        options["scores"] = text.withheld.get(options["scores"], options["scores"])
+    if plan.recipe.no_eval:
+        del options["eval_samples"]  # It may come from --scores, and would be refused next time.
+    return Report(
+        recipe=Recipe(**options),
+        source=source,
+        target=target,
+        on_hub=on_hub,
+        versions=_versions(),
+        device=_device(plan),
+        original=plan.original,
+        pruned=size.figures,
+        experts_per_token=plan.model.routing.top_k,
+        notes=size.notes,
+        engine_limits=size.engine_limits,
+        omitted_files=workspace.side_files.omitted,
+        calibration=text.sources,
+        calibration_rows=text.fingerprints,
+        repair_data=text.repair_sources,
+        evaluation_data=text.evaluation.sources if text.evaluation else (),
+        layers=(),
+    )
+
+
+def run_key(plan: PruningPlan, text: RunText, size: PrunedSpec) -> str:
+    """Equal for two runs that may share staged files.
+
+    The device and the batch size change only rounding, so a run can go on with others after it
+    ran out of memory, or on another machine.
+    """
+    options = _pinned(plan, text, size).portable()
+    for name in ("batch_tokens", "benchmark"):
+        options.pop(name, None)
+    if plan.recipe.repair:  # Rounding shows in its weights.
+        options["machine"] = [_device(plan), plan.device.batch_tokens, _versions()]
+    identity = [FORMAT_VERSION, plan.checkpoint.source.identity, options, text.digest]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+
+def _pinned(plan: PruningPlan, text: RunText, size: PrunedSpec) -> Recipe:
+    return text.recipe.replace(
+        source=plan.checkpoint.source.name,
+        revision=plan.checkpoint.source.commit,
+        ratio=size.ratio,
+        keep=None if size.ratio else size.keep,
+        task_path=[printable(Path(folder).resolve().name) for folder in text.recipe.task_path],
+        batch_tokens=plan.device.batch_tokens,
+    )
+
+
+def _describe_source(plan: PruningPlan, workspace: Workspace, text: RunText) -> SourceModel:
     checkpoint, model = plan.checkpoint, plan.model
     source = checkpoint.source
     card = checkpoint.read_small(CARD_FILE) if CARD_FILE in source.files else None
+    metadata = inherited_metadata(card)
+    is_private = source.commit and not source.public
+    if is_private and "license_link" in metadata:  # The licence file goes along.
+        in_repo = rf"(?i)^.*/{re.escape(source.name)}/(blob|resolve|raw)/[^/]+/"
+        metadata["license_link"] = re.sub(in_repo, "", str(metadata["license_link"]))
     return SourceModel(
-        name=source.name,
+        name=PRIVATE_SOURCE if is_private else source.name,
         commit=source.commit,
-        fingerprint=None if source.commit else checkpoint.fingerprint(),
+        fingerprint=workspace.fingerprint,
         model_type=model.model_type,
         auto_class=model.model_class.loader,
         dtype=str(model.stored_dtype).removeprefix("torch."),
         quantisation=model.quantisation.name if model.quantisation else None,
         has_chat_template=text.has_chat_template,
         towers=model.towers,
-        metadata=inherited_metadata(card),
+        metadata=metadata,
     )
 
 
-def initial_report(
-    plan: PruningPlan,
-    text: RunText,
-    size: PrunedSpec,
-    *,
-    source: SourceModel,
-    target: str,
-    on_hub: bool,
-    omitted_files: tuple[str, ...],
-) -> Report:
-    pinned = text.recipe.replace(
-        source=source.name,
-        revision=source.commit,
-        ratio=size.ratio,
-        keep=None if size.ratio else size.keep,
-        task_path=[Path(folder).resolve().name for folder in text.recipe.task_path],
-        batch_tokens=plan.device.batch_tokens,
-    )
-    dtype = str(plan.model.dtype).removeprefix("torch.")
-    return Report(
-        recipe=type(pinned)(**pinned.portable()),
-        source=source,
-        target=target,
-        on_hub=on_hub,
-        versions={name: version(name) for name in LIBRARIES},
-        device=f"{plan.device.name}, in {dtype}",
-        original=plan.original,
-        pruned=size.figures,
-        experts_per_token=plan.model.routing.top_k,
-        notes=size.notes,
-        engine_limits=size.engine_limits,
-        omitted_files=omitted_files,
-        calibration=text.sources,
-        calibration_rows=text.fingerprints,
-        evaluation_data=text.evaluation.sources if text.evaluation else (),
-        layers=(),
-    )
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in LIBRARIES}
 
 
-def run_key(plan: PruningPlan, text: RunText, draft: Report) -> str:
-    """Equal for two runs that may share staged files.
-
-    The device and the batch size change only rounding, so a run can go on with others after it
-    ran out of memory, or on another machine.
-    """
-    options = draft.recipe.portable()
-    for name in ("batch_tokens", "benchmark"):
-        options.pop(name, None)
-    if draft.recipe.repair:  # Rounding shows in its weights.
-        options["machine"] = [draft.device, draft.recipe.batch_tokens, draft.versions]
-    identity = [FORMAT_VERSION, plan.checkpoint.source.identity, options, text.digest]
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+def _device(plan: PruningPlan) -> str:
+    return f"{plan.device.name}, in {str(plan.model.dtype).removeprefix('torch.')}"

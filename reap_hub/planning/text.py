@@ -1,41 +1,39 @@
 """The text of a run: calibration rows, held-out rows and tasks, or an earlier run's statistics."""
 
 import hashlib
+import logging
 from collections.abc import Iterable
-from contextlib import closing
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reap_hub.checkpoint.hub_source import open_source
-from reap_hub.checkpoint.stored_report import read_report
 from reap_hub.data.anchors import anchor_rows
 from reap_hub.data.corpus import Corpus, fingerprint
 from reap_hub.data.load import load_data
-from reap_hub.errors import DataError, ModelError, OptionError
+from reap_hub.data.spec import PRIVATE_LABEL
+from reap_hub.errors import DataError, ModelError
 from reap_hub.evaluation.scoring import LoglikelihoodRequest
-from reap_hub.paths import user_path
 from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.planning.scores import EarlierScores
 from reap_hub.planning.workspace import Workspace
 from reap_hub.pruning.repair import MAX_TOKENS, TOKENS_PER_ANCHOR
-from reap_hub.recipe import Recipe, flag
+from reap_hub.recipe import WITHHELD, Recipe
 from reap_hub.report.data import DataUse
 from reap_hub.report.layers import FEW_TOKENS, LayerReport
-from reap_hub.report.report import REPORT_FILE, Report
+from reap_hub.report.report import REPORT_FILE
 
 if TYPE_CHECKING:
     from reap_hub.evaluation.tasks import TaskSuite
 
-_CALIBRATION_OPTIONS = ("calibration", "samples", "max_length", "row_template", "seed")
+logger = logging.getLogger("reap_hub")
 
 
 @dataclass(frozen=True)
 class RunText:
     recipe: Recipe
-    """With the data pinned, as the output records it."""
+    """With the data pinned."""
     sources: tuple[DataUse, ...]
     fingerprints: tuple[str, ...]
     """Of the rows that the statistics come from."""
@@ -46,6 +44,10 @@ class RunText:
     has_chat_template: bool = False
     anchors: tuple[NDArray[np.int32], ...] = ()
     """Further rows that a repair is fitted on. They play no part in the statistics."""
+    repair_sources: tuple[DataUse, ...] = ()
+    """What a repair is fitted on, if that is not the text that the statistics come from."""
+    withheld: dict[str, str] = field(default_factory=dict)
+    """For each value in `recipe` that no output may hold: what stands in its place."""
 
     @property
     def held_out(self) -> list[LoglikelihoodRequest]:
@@ -67,44 +69,14 @@ class RunText:
         return hashlib.sha256(b"\n".join(parts)).hexdigest()
 
 
-def read_scores(recipe: Recipe) -> tuple[Recipe, Report | None]:
-    """With --scores: the earlier report, and the recipe completed by how that was calibrated."""
-    if recipe.scores is None:
-        return recipe, None
-    recorded = REPORT_FILE  # The output's own report will hold the same statistics.
-    if (path := user_path(recipe.scores)).is_file():
-        report = Report.from_json(path.read_bytes())
-    else:
-        with closing(open_source(recipe.scores, None)) as source:
-            report = read_report(source)
-            recorded = source.name if source.commit else recorded
-    inherited = [*_CALIBRATION_OPTIONS, "eval_samples", *([] if recipe.no_eval else ["eval_data"])]
-    if report.source.commit and not Path(recipe.source or "").is_dir():
-        inherited.append("revision")
-    given = recipe.model_fields_set
-    recipe = recipe.replace(**{n: getattr(report.recipe, n) for n in inherited if n not in given})
-    for name in ("max_length", "row_template"):
-        if getattr(recipe, name) != getattr(report.recipe, name):
-            raise OptionError(
-                f"{flag(name)} must be as in the report of --scores, "
-                f"{getattr(report.recipe, name)}. Leave it out, or calibrate again."
-            )
-    return recipe.replace(scores=recorded), report
-
-
-def load_text(plan: PruningPlan, workspace: Workspace, earlier: Report | None) -> RunText:
+def load_text(plan: PruningPlan, workspace: Workspace, earlier: EarlierScores | None) -> RunText:
     recipe = plan.recipe.replace(max_length=plan.max_length)
-    measured = earlier_layers(plan, earlier) if earlier else {}
-    if earlier and recipe.no_eval and not (recipe.tasks or recipe.repair):
-        return RunText(
-            recipe.replace(calibration=earlier.recipe.calibration),
-            earlier.calibration,
-            earlier.calibration_rows,
-            measured=measured,
-            has_chat_template=earlier.source.has_chat_template,
-        )
+    text = _from_scores(plan, workspace, recipe, earlier) if earlier else RunText(recipe, (), ())
+    reads_data = not earlier or recipe.repair or not recipe.no_eval
+    if not (reads_data or recipe.tasks):
+        return text
     tokenizer = workspace.tokenizer(trust_remote_code=recipe.trust_remote_code)
-    tasks = None
+    text = replace(text, has_chat_template=bool(tokenizer.chat_template))
     if recipe.tasks:
         from reap_hub.evaluation.tasks import TaskSuite
 
@@ -116,57 +88,77 @@ def load_text(plan: PruningPlan, workspace: Workspace, earlier: Report | None) -
             max_length=plan.context_length,
             seed=recipe.seed,
         )
+        text = replace(text, tasks=tasks)
+    return _with_data(plan, text, recipe, tokenizer) if reads_data else text
+
+
+def _from_scores(
+    plan: PruningPlan, workspace: Workspace, recipe: Recipe, earlier: EarlierScores
+) -> RunText:
+    report, measured = earlier.report, earlier.layers(plan, workspace)
+    withheld = {} if earlier.public else {earlier.name: REPORT_FILE}
+    private = earlier.private_datasets()
+    for name in sorted(private):
+        logger.warning("%s is not known to be public, so the output will not name it.", name)
+        for spec in (spec for spec in report.recipe.calibration if spec.startswith(name)):
+            withheld[spec] = f"{PRIVATE_LABEL}={WITHHELD}"
+    return RunText(
+        recipe.replace(calibration=report.recipe.calibration),
+        _labelled(report.calibration, dict.fromkeys(private, PRIVATE_LABEL)),
+        report.calibration_rows,
+        measured=measured,
+        has_chat_template=report.source.has_chat_template,
+        withheld=withheld,
+    )
+
+
+def _with_data(plan: PruningPlan, text: RunText, recipe: Recipe, tokenizer: Any) -> RunText:
     try:
-        data = load_data(
-            recipe, tokenizer, recipe.max_length, set(earlier.calibration_rows if earlier else ())
-        )
+        data = load_data(recipe, tokenizer, recipe.max_length, set(text.fingerprints))
     except DataError as error:
-        if earlier is None:
+        if not text.measured:
             raise
         raise DataError(
             f"{error} With --scores, the report's calibration data is read again, and rows that it "
             "calibrated on cannot be evaluated on."
         ) from None
     _check_vocabulary(plan, filter(None, (data.calibration, data.evaluation)))
-    pinned = recipe.replace(calibration=data.calibration_specs, eval_data=data.eval_specs)
-    if recipe.repair or not earlier:
-        _check_enough_tokens(plan, data.calibration)
-    anchors: tuple[NDArray[np.int32], ...] = ()
+    text = replace(
+        text,
+        recipe=recipe.replace(calibration=data.calibration_specs, eval_data=data.eval_specs),
+        sources=_labelled(text.sources, data.labels),
+        evaluation=data.evaluation,
+        withheld=text.withheld | data.withheld_specs,
+    )
+    if text.measured and not recipe.repair:
+        return text
+    corpus = data.calibration
+    _check_enough_tokens(plan, corpus)
+    text = replace(text, calibration=corpus)
+    fingerprints = tuple(fingerprint(row.tokens) for row in corpus.rows)
+    if not text.measured:
+        text = replace(text, sources=corpus.sources, fingerprints=fingerprints)
+    elif fingerprints != text.fingerprints:
+        text = replace(text, repair_sources=corpus.sources)
     if recipe.repair:
         anchors = anchor_rows(
             tokenizer,
-            data.calibration,
-            num_tokens=min(data.calibration.num_tokens, MAX_TOKENS) // TOKENS_PER_ANCHOR,
+            corpus,
+            num_tokens=min(corpus.num_tokens, MAX_TOKENS) // TOKENS_PER_ANCHOR,
             vocabulary=plan.text_config.vocab_size,
             seed=recipe.seed,
         )
-    return RunText(
-        pinned,
-        earlier.calibration if earlier else data.calibration.sources,
-        earlier.calibration_rows
-        if earlier
-        else tuple(fingerprint(row.tokens) for row in data.calibration.rows),
-        None if earlier and not recipe.repair else data.calibration,
-        data.evaluation,
-        tasks,
-        measured,
-        bool(tokenizer.chat_template),
-        anchors,
+        text = replace(text, anchors=anchors)
+    return text
+
+
+def _labelled(sources: tuple[DataUse, ...], labels: dict[str, str]) -> tuple[DataUse, ...]:
+    return tuple(
+        use.model_copy(update={"name": labels[use.name], "revision": None})
+        if use.name in labels
+        else use
+        for use in sources
     )
-
-
-def earlier_layers(plan: PruningPlan, earlier: Report) -> dict[str, LayerReport]:
-    checkpoint, theirs = plan.checkpoint, earlier.source
-    ours = checkpoint.source.commit or checkpoint.fingerprint()
-    layers = {layer.name: layer for layer in earlier.layers}
-    groups = {group.name for group in plan.layout.groups if group.pruned}
-    if ours != (theirs.commit or theirs.fingerprint) or layers.keys() != groups:
-        where = f"at commit {theirs.commit}" if theirs.commit else "as a folder"
-        raise OptionError(
-            f"--scores was measured on {theirs.name} {where}, which {checkpoint.source.name} "
-            f"({ours[:12]}) is not. Name that source, or calibrate again."
-        )
-    return layers
 
 
 def _check_vocabulary(plan: PruningPlan, corpora: Iterable[Corpus]) -> None:

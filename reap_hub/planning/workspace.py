@@ -1,16 +1,19 @@
 """A source, opened, with the few files on disk that transformers wants to load by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from reap_hub import retry
-from reap_hub.checkpoint.checkpoint import CONFIG_FILE, INDEX_FILE, Checkpoint
+from reap_hub.checkpoint.checkpoint import CONFIG_FILE, Checkpoint
+from reap_hub.checkpoint.fingerprint import fingerprint
 from reap_hub.checkpoint.hub_source import open_source
+from reap_hub.checkpoint.side_files import SideFiles, sort_side_files
 from reap_hub.errors import ModelError, one_line
+from reap_hub.interrupts import interruptible
 
 _VOCABULARIES = (
     "tokenizer.json",
@@ -27,10 +30,17 @@ _TOKENIZER_FILES = (*_VOCABULARIES, "*.json", "*.txt", "*.jinja")
 class Workspace:
     checkpoint: Checkpoint
     folder: Path
+    side_files: SideFiles
+    """Only what goes along is loaded, so a model that needs more fails here, and not later."""
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Of a folder. It takes a read of all weights."""
+        return None if self.checkpoint.source.commit else fingerprint(self.checkpoint)
 
     def code(self) -> Path:
         """A folder with the repo's Python files."""
-        files = [file for file in self.checkpoint.source.files if file.endswith(".py")]
+        files = [file for file in self.side_files.copied if file.endswith(".py")]
         self.checkpoint.copy_small([CONFIG_FILE, *files], self.folder)
         return self.folder
 
@@ -38,7 +48,7 @@ class Workspace:
         if not self._matching(_VOCABULARIES):
             raise ModelError(
                 f"{self.checkpoint.source.name} has no tokenizer ({', '.join(_VOCABULARIES)}). "
-                "Copy the model's tokenizer files next to its weights."
+                "Copy the model's tokenizer files next to its weights, or --include them."
             )
 
     def tokenizer(self, *, trust_remote_code: bool) -> Any:
@@ -61,23 +71,23 @@ class Workspace:
     def _matching(self, patterns: tuple[str, ...]) -> list[str]:
         return [
             file
-            for file in self.checkpoint.source.files
-            if file != INDEX_FILE and ("/" not in file or "chat_templates/" in file)
+            for file in self.side_files.copied
+            if "/" not in file or "chat_templates/" in file
             if any(map(PurePosixPath(file).match, patterns))
         ]
 
 
 @contextmanager
-def open_workspace(location: str | Path, revision: str | None) -> Iterator[Workspace]:
-    with (
-        retry.interruptible(),
-        closing(open_source(location, revision)) as source,
-        workspace_of(Checkpoint(source)) as workspace,
-    ):
-        yield workspace
+def open_workspace(
+    location: str | Path, revision: str | None, include: Sequence[str] = ()
+) -> Iterator[Workspace]:
+    with interruptible(), closing(open_source(location, revision)) as source:
+        checkpoint = Checkpoint(source)
+        with workspace_of(checkpoint, sort_side_files(checkpoint, include)) as workspace:
+            yield workspace
 
 
 @contextmanager
-def workspace_of(checkpoint: Checkpoint) -> Iterator[Workspace]:
+def workspace_of(checkpoint: Checkpoint, side_files: SideFiles) -> Iterator[Workspace]:
     with TemporaryDirectory(prefix="reap-hub-") as folder:
-        yield Workspace(checkpoint, Path(folder))
+        yield Workspace(checkpoint, Path(folder), side_files)

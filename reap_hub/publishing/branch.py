@@ -1,7 +1,6 @@
 """The staging branch: files, and a manifest of them, committed together."""
 
 import hashlib
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils._runtime import is_xet_available
 
+from reap_hub.checkpoint.hub_hashes import xet_hash
 from reap_hub.publishing import disk
 from reap_hub.publishing.manifest import (
     Manifest,
@@ -36,8 +36,8 @@ class PendingFile:
 
 
 class StagingBranch:
-    def __init__(self, repo: HubRepo, key: str, *, base: str, scratch: Path) -> None:
-        self._repo, self._scratch = repo, scratch
+    def __init__(self, repo: HubRepo, key: str, *, base: str) -> None:
+        self._repo = repo
         self._name = staging_branch(key)
         repo.call(
             lambda: repo.api.create_branch(
@@ -47,12 +47,20 @@ class StagingBranch:
         )
         self.head = repo.branches()[self._name]
         tree = repo.tree(self.head)
-        listed = load_manifest(self._read(MANIFEST_FILE)) if MANIFEST_FILE in tree else {}
+        listed = (
+            load_manifest(self._repo.read(MANIFEST_FILE, self.head))
+            if MANIFEST_FILE in tree
+            else {}
+        )
         self.manifest: Manifest = {
             name: file for name, file in listed.items() if _matches(tree.get(name), file)
         }
         # A new branch starts with the files of main, which must not pass for part of this model.
         self._strays = tree.keys() - self.manifest.keys() - {MANIFEST_FILE}
+
+    def discard(self) -> None:
+        """The next commit deletes all that is staged."""
+        self.manifest, self._strays = {}, self._strays | self.manifest.keys()
 
     def commit(self, files: Iterable[PendingFile]) -> None:
         additions: list[CommitOperation] = []
@@ -88,7 +96,7 @@ class StagingBranch:
         self.manifest, self._strays = manifest, set()
 
     def read(self, name: str) -> bytes:
-        content = self._read(name)
+        content = self._repo.read(name, self.head)
         if hashlib.sha256(content).hexdigest() != self.manifest[name].sha256:
             raise damaged(name)
         return content
@@ -107,10 +115,6 @@ class StagingBranch:
                 raise damaged(name)
         return {name: tree[name] for name in sizes}
 
-    def _read(self, name: str) -> bytes:
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            return self._repo.download(name, self.head, Path(folder)).read_bytes()
-
 
 def _other_hashes(file: PendingFile) -> tuple[str, ...]:
     hashes = []
@@ -118,9 +122,7 @@ def _other_hashes(file: PendingFile) -> tuple[str, ...]:
         blob = b"blob %d\0%b" % (file.size, file.path.read_bytes())
         hashes += [hashlib.sha1(blob).hexdigest(), hashlib.sha256(blob).hexdigest()]
     if is_xet_available():
-        import hf_xet  # type: ignore[import-untyped]
-
-        hashes.append(hf_xet.hash_files([str(file.path)])[0].hash)
+        hashes.append(xet_hash(file.path))
     return tuple(hashes)
 
 

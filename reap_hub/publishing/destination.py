@@ -1,10 +1,15 @@
 """What a folder and a Hub repo have in common as the place a model goes to."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+
+SOURCE_NOTE = ".reap/source"
+
+logger = logging.getLogger("reap_hub")
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,24 @@ class Destination(ABC):
         """Wait until all that was added is staged."""
 
     @abstractmethod
-    def publish(self, sizes: Mapping[str, int], *, title: str, description: str) -> Publication:
+    def publish(
+        self, sizes: Mapping[str, int], *, title: str, description: str, passed: bool | None = None
+    ) -> Publication:
         """Check the sizes and hashes of these staged files, and make them the whole model.
 
-        Staged files that `sizes` does not name are not published.
+        Staged files that `sizes` does not name are not published. `passed` is the quality gate's
+        answer, which a pull request keeps.
         """
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Count nothing as staged that is so far."""
+
+    def require_source(self, fingerprint: str | None) -> None:
+        """Discard what was staged from other weights. A folder's key does not cover its bytes."""
+        if fingerprint is None:
+            return
+        if SOURCE_NOTE in self.staged and self.read(SOURCE_NOTE) != fingerprint.encode():
+            logger.warning("The source has changed since %s was begun. Starting anew.", self.name)
+            self.discard()
+        self.add_bytes(SOURCE_NOTE, fingerprint.encode())

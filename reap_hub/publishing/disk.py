@@ -19,6 +19,11 @@ def reporting_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.EFBIG:
+            raise ResourceError(
+                f"A file in {folder.name} passed the size limit of this process or file system. "
+                "Raise 'ulimit -f', or lower --max-shard-size."
+            ) from None
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise ResourceError(

@@ -8,6 +8,7 @@ from huggingface_hub import CommitOperationAdd
 from reap_hub.checkpoint.hub_source import open_source
 from reap_hub.checkpoint.source import FolderSource
 from reap_hub.errors import OptionError, TargetError
+from reap_hub.paths import user_path
 from reap_hub.publishing import disk
 from reap_hub.publishing.destination import Publication
 from reap_hub.publishing.repo import MAIN, HubRepo, pull_request_ref
@@ -20,7 +21,7 @@ class ModelEdit:
     def __init__(self, location: str | Path, pull_request: int | None = None) -> None:
         self._pull_request = pull_request
         self._ref = None if pull_request is None else pull_request_ref(pull_request)
-        if self._ref and Path(location).is_dir():
+        if self._ref and user_path(location).is_dir():
             raise OptionError(f"--pr is for Hub repos, but {location} is a folder.")
         self.source = open_source(location, self._ref)
 

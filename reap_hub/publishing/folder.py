@@ -3,16 +3,15 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import constants
-
+from reap_hub.checkpoint.hub_source import local_home
 from reap_hub.checkpoint.source import FolderSource, Source
 from reap_hub.errors import TargetError
-from reap_hub.paths import user_path
+from reap_hub.paths import lies_in, printable, user_path
 from reap_hub.publishing import disk
 from reap_hub.publishing.destination import Destination, Publication
 from reap_hub.publishing.manifest import (
@@ -23,17 +22,30 @@ from reap_hub.publishing.manifest import (
     dump_manifest,
     load_manifest,
 )
+from reap_hub.publishing.overwrite import old_model, refuse_to_replace
 from reap_hub.publishing.swap import STAGING_FOLDER, Swap, staged_files
+from reap_hub.report.report import RUN_FILES
 
 
 class FolderDestination(Destination):
-    def __init__(self, folder: Path, *, sources: Sequence[Source], overwrite: bool) -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        *,
+        sources: Sequence[Source],
+        overwrite: bool,
+        copied: Mapping[str, int] | None = None,
+        inputs: Sequence[Path] = (),
+    ) -> None:
+        """`copied` has the sizes of a source's files that will come along. `inputs` must stay."""
         self.folder = Path(os.path.realpath(user_path(folder)))
-        self.name = self.folder.name
+        self.name = printable(self.folder.name)
         self._sources, self._overwrite = sources, overwrite
+        self._copied, self._inputs = copied or {}, inputs
         self._staging = self.folder / STAGING_FOLDER
         self._partial = self._staging / "partial"
         self._manifest: Manifest = {}
+        self._live: tuple[str, ...] = ()
         self._hashed_at: dict[str, int] = {}
 
     @contextmanager
@@ -49,7 +61,7 @@ class FolderDestination(Destination):
             with disk.locked(self._staging, self.name), disk.reporting_full_disk(self.folder):
                 with disk.writing_to(self.folder):
                     self._recover()
-                    self._replaceable_entries()
+                    self._leaving([*self._copied, *RUN_FILES], self._has_size)
                     self._load()
                 try:
                     yield
@@ -98,11 +110,19 @@ class FolderDestination(Destination):
     def flush(self) -> None:
         """Files are staged as they are added."""
 
-    def publish(self, sizes: Mapping[str, int], *, title: str, description: str) -> Publication:
+    def discard(self) -> None:
+        with disk.writing_to(self.folder):
+            self._live = ()
+            self._leaving([*self._copied, *RUN_FILES], self._has_size)
+            self._save({})
+
+    def publish(
+        self, sizes: Mapping[str, int], *, title: str, description: str, passed: bool | None = None
+    ) -> Publication:
         with disk.writing_to(self.folder):
             check_sizes(self._manifest, sizes)
             self._check_hashes(list(sizes))
-            swap = Swap.begin(self.folder, self._key, sizes, self._replaceable_entries())
+            swap = Swap.begin(self.folder, self._key, sizes, self._leaving(sizes, self._has_hash))
             swap.carry_out(self.folder)
         self._published = swap
         return Publication(str(self.folder))
@@ -112,11 +132,6 @@ class FolderDestination(Destination):
             raise TargetError(f"{self.folder} is a file. Give a folder for the model.")
         for source in self._sources:
             self._refuse_source(source)
-        if self._overwrite and _lies_in(Path.home().resolve(), self.folder):
-            raise TargetError(
-                f"--overwrite would empty {self.folder}, and with it your home folder. "
-                "Give the model a folder of its own."
-            )
 
     def _refuse_source(self, source: Source) -> None:
         if isinstance(source, FolderSource):
@@ -124,27 +139,54 @@ class FolderDestination(Destination):
             # A source's files may be links to somewhere else.
             parts = {home, *((home / name).resolve() for name in source.files)}
         else:
-            cached = "--".join(["models", *source.name.split("/")])
-            home = (Path(constants.HF_HUB_CACHE) / cached).resolve()
+            home = local_home(source.name)
             parts = {home} if home.exists() else set()
-        if _lies_in(self.folder, home) or any(_lies_in(part, self.folder) for part in parts):
+        if lies_in(self.folder, home) or any(lies_in(part, self.folder) for part in parts):
             raise TargetError(
                 f"{self.folder} is, holds or lies in the source {source.name}, "
                 "which is never written to. Choose a folder apart from it."
             )
 
-    def _replaceable_entries(self) -> list[str]:
-        """Hidden entries, such as `.git`, are no part of a model and stay where they are."""
+    def _leaving(self, arriving: Collection[str], is_same: Callable[[str], bool]) -> set[str]:
+        """The files that make way. `is_same` tells whether one equals its successor."""
         if self._live:
-            return []
-        names = sorted(path.name for path in self.folder.iterdir())
-        names = [name for name in names if not name.startswith(".") and name != "lost+found"]
-        if names and not self._overwrite:
+            return set()
+        entries = sorted(path.name for path in self.folder.iterdir())
+        if not (entries := [e for e in entries if not e.startswith(".") and e != "lost+found"]):
+            return set()
+        if not self._overwrite:
             raise TargetError(
-                f"{self.folder} is not empty: it holds {names[0]}. "
-                "Choose another folder, or pass --overwrite to replace all that is in it."
+                f"{self.folder} is not empty: it holds {entries[0]}. Choose another folder, or "
+                "pass --overwrite, which replaces a model there and leaves other files alone."
             )
-        return names
+        old = set()
+        if any(entry.endswith((".safetensors", ".bin")) for entry in entries):
+            old = old_model(
+                FolderSource(self.folder).files, lambda n: (self.folder / n).read_bytes()
+            )
+        in_the_way = {name for name in arriving if os.path.lexists(self.folder / name)} - old
+        refuse_to_replace(
+            str(self.folder),
+            (
+                name
+                for name in in_the_way
+                if not (self.folder / name).is_file()
+                or ((name in self._copied or not old) and not is_same(name))
+            ),
+        )
+        inputs = {path.resolve() for path in self._inputs}
+        if needed := [name for name in sorted(old) if (self.folder / name).resolve() in inputs]:
+            raise TargetError(
+                f"--overwrite would replace {needed[0]} in {self.folder}, which this run reads. "
+                "Copy it elsewhere and name the copy, or choose another folder."
+            )
+        return old | in_the_way
+
+    def _has_size(self, name: str) -> bool:
+        return (self.folder / name).stat().st_size == self._copied.get(name)
+
+    def _has_hash(self, name: str) -> bool:
+        return disk.sha256_of(self.folder / name) == self._manifest[name].sha256
 
     def _load(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
@@ -180,7 +222,7 @@ class FolderDestination(Destination):
 
     def _recover(self) -> None:
         """Finish a publication that was cut off. If it was this job's, its files are `_live`."""
-        self._live: tuple[str, ...] = ()
+        self._live = ()
         if swap := Swap.under_way(self.folder):
             swap.carry_out(self.folder)
             if swap.key == self._key:
@@ -192,10 +234,3 @@ class FolderDestination(Destination):
         """A published file counts as staged, and stays in its place unless it is staged anew."""
         staged = self._files / name
         return self.folder / name if name in self._live and not staged.exists() else staged
-
-
-def _lies_in(path: Path, folder: Path) -> bool:
-    """By identity, since one folder can have several names, or ignore letter case."""
-    return folder.exists() and any(
-        place.exists() and place.samefile(folder) for place in (path, *path.parents)
-    )

@@ -1,12 +1,11 @@
 """A Hub repo as the destination. Files are staged on a branch, and reach main in one commit."""
 
 import hashlib
-import re
 import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,10 +14,12 @@ from reap_hub.errors import TargetError
 from reap_hub.publishing import disk
 from reap_hub.publishing.branch import PendingFile, StagingBranch
 from reap_hub.publishing.destination import Destination, Publication
-from reap_hub.publishing.repo import MAIN, HubRepo, operations_between, staging_branch
-from reap_hub.publishing.review import Proposal, propose
+from reap_hub.publishing.history import refuse_foreign_history
+from reap_hub.publishing.overwrite import old_model, refuse_to_replace
+from reap_hub.publishing.repo import MAIN, HubRepo, Tree, operations_between, staging_branch
+from reap_hub.publishing.review import Proposal, close_superseded, propose
 from reap_hub.publishing.uploads import UploadQueue
-from reap_hub.report.report import CARD_FILE
+from reap_hub.report.report import CARD_FILE, RUN_FILES
 
 
 class HubDestination(Destination):
@@ -31,7 +32,10 @@ class HubDestination(Destination):
         overwrite: bool,
         public: bool,
         review: bool,
+        copied: Mapping[str, int] | None = None,
     ) -> None:
+        """`copied` has the sizes of a source's files that will come along."""
+        self._copied = copied or {}
         self.name = repo_id
         self._repo = HubRepo(repo_id)
         self._sources, self._work_dir = sources, work_dir
@@ -56,9 +60,7 @@ class HubDestination(Destination):
                     shutil.rmtree(self._scratch, ignore_errors=True)
                     self._scratch.mkdir()
                 self._base = self._claim_repo()
-                self._branch = StagingBranch(
-                    self._repo, key, base=self._base, scratch=self._scratch
-                )
+                self._branch = StagingBranch(self._repo, key, base=self._base)
                 self._queue = UploadQueue(self._branch.commit)
                 try:
                     yield
@@ -108,25 +110,45 @@ class HubDestination(Destination):
         self._send()
         self._queue.drain()
 
-    def publish(self, sizes: Mapping[str, int], *, title: str, description: str) -> Publication:
+    def discard(self) -> None:
+        self.flush()
+        self._small.clear()
+        self._branch.discard()
+
+    def publish(
+        self, sizes: Mapping[str, int], *, title: str, description: str, passed: bool | None = None
+    ) -> Publication:
         self.flush()
         repo, staged = self._repo, self._branch.head
-        tree = self._branch.checked_tree(sizes)
-        # Hours have passed since `open`, and the repo's settings may have changed.
-        repo.gate(repo.check_access(public=self._public), self._gated)
+        tree, base = self._branch.checked_tree(sizes), repo.tree(self._base)
+        staying = self._staying(self._base, sizes, lambda n: base[n].blob_id == tree[n].blob_id)
+        # Hours have passed since `open`, and the repo's settings and history may have changed.
+        repo.gate(info := repo.check_access(public=self._public), self._gated)
         if self._review:
-            gated = self._gated
-            proposal = Proposal(self._key, self._base, staged, tree, title, description, gated)
+            proposal = Proposal(
+                self._key,
+                self._base,
+                staged,
+                tree,
+                staying,
+                title,
+                description,
+                self._gated,
+                passed,
+            )
             if publication := propose(repo, proposal):
                 return publication
+        elif self._public and info.private:
+            refuse_foreign_history(repo, sizes)
         commit = repo.commit(
-            operations_between(repo.tree(self._base), tree, staged),
+            operations_between(base, {**staying, **tree}, staged),
             ref=MAIN,
             parent=self._base,
             title=title,
             description=description,
             marks={"Key": self._key},
         )
+        close_superseded(repo, f"commit {commit}")
         repo.finish(self._key, public=self._public and not self._review)
         self._published = True
         return Publication(repo.url(), commit)
@@ -174,18 +196,30 @@ class HubDestination(Destination):
         if not (self._overwrite or self._is_blank(info.sha) or self._is_unfinished(info.sha)):
             raise TargetError(
                 f"{self.name} already holds a model or other files. "
-                "Choose another target, or pass --overwrite to replace all that is on its main."
+                "Choose another target, or pass --overwrite to replace a model on its main."
             )
+        files = repo.tree(info.sha)
+        arriving = [*self._copied, *RUN_FILES]
+        self._staying(info.sha, arriving, lambda name: files[name].size == self._copied.get(name))
+        if self._public and info.private:
+            refuse_foreign_history(repo, self._copied)
         repo.gate(info, self._gated)
         return info.sha
 
+    def _staying(
+        self, commit: str, arriving: Collection[str], is_same: Callable[[str], bool]
+    ) -> Tree:
+        """The files of main that are no model's. `is_same` tells if one equals its successor."""
+        files = self._repo.tree(commit)
+        old = old_model(files, lambda name: self._repo.read(name, commit))
+        others = files.keys() - old - {CARD_FILE}
+        guarded = (name for name in arriving if name in self._copied or not old)
+        refuse_to_replace(self.name, (n for n in guarded if n in others and not is_same(n)))
+        return {name: files[name] for name in others if name not in arriving}
+
     def _is_blank(self, commit: str) -> bool:
-        """A repo made on the website starts with a card that holds only metadata."""
         names = list(self._repo.tree(commit))
-        if names != [CARD_FILE]:
-            return not names
-        card = self._repo.download(CARD_FILE, commit, self._scratch).read_bytes()
-        return bool(re.fullmatch(rb"(---\r?\n([\w-]+:.*\n)*---)?\s*", card))
+        return self._repo.has_blank_card(commit) if names == [CARD_FILE] else not names
 
     def _is_unfinished(self, commit: str) -> bool:
         """Whether this same job made the commit, and was cut off before it had tidied up."""

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from huggingface_hub.hf_api import RepoFile
 from reap_hub import hub_errors, retry
 from reap_hub.checkpoint.hub_source import is_repo_id
 from reap_hub.errors import OptionError, TargetError
+from reap_hub.report.report import CARD_FILE
 
 T = TypeVar("T")
 Tree = Mapping[str, RepoFile]
@@ -40,7 +42,8 @@ class Commit:
 
 
 def with_marks(description: str, marks: Mapping[str, str]) -> str:
-    lines = "\n".join(f"Reap-{name}: {value}" for name, value in marks.items())
+    """`Screened` vouches that only files known to belong to the model were taken along."""
+    lines = "\n".join(f"Reap-{name}: {value}" for name, value in {**marks, "Screened": 1}.items())
     return f"{description.strip()}\n\n{lines}".strip()
 
 
@@ -120,6 +123,15 @@ class HubRepo:
         refs = self.call(lambda: self.api.list_repo_refs(self.id), "listing the branches of")
         return {branch.name: branch.target_commit for branch in refs.branches}
 
+    def refs(self) -> list[str]:
+        """Of all branches, tags and pull requests."""
+        refs = self.call(
+            lambda: self.api.list_repo_refs(self.id, include_pull_requests=True),
+            "listing the branches of",
+        )
+        named = [ref.name for ref in (*refs.branches, *refs.tags)]
+        return named + [ref.ref for ref in refs.pull_requests or ()]
+
     def tree(self, commit: str) -> Tree:
         entries = self.call(
             lambda: list(self.api.list_repo_tree(self.id, recursive=True, revision=commit)),
@@ -132,7 +144,7 @@ class HubRepo:
         commits = self.call(
             lambda: self.api.list_repo_commits(self.id, revision=revision), "reading the history of"
         )
-        return [Commit(commit.commit_id, _marks(commit.message)) for commit in commits]
+        return [Commit(commit.commit_id, marks_of(commit.message)) for commit in commits]
 
     def download(self, name: str, commit: str, folder: Path) -> Path:
         self.call(
@@ -140,6 +152,15 @@ class HubRepo:
             f"reading {name} from",
         )
         return folder / name
+
+    def read(self, name: str, commit: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            return self.download(name, commit, Path(folder)).read_bytes()
+
+    def has_blank_card(self, commit: str) -> bool:
+        """A repo made on the website starts with a card that holds only metadata."""
+        card = self.read(CARD_FILE, commit)
+        return bool(re.fullmatch(rb"(---\r?\n([\w-]+:.*\n)*---)?\s*", card))
 
     def commit(
         self,
@@ -217,6 +238,6 @@ class HubRepo:
         self.call(attempt, "deleting a staging branch of")
 
 
-def _marks(message: str) -> dict[str, str]:
+def marks_of(message: str) -> dict[str, str]:
     last_paragraph = message.strip().rpartition("\n\n")[2]
     return dict(re.findall(r"^Reap-(\w+): (\S+)$", last_paragraph, re.MULTILINE))

@@ -1,24 +1,29 @@
 """Propose a staged model in a pull request, and publish exactly the commit that was reviewed."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from huggingface_hub import DiscussionComment, DiscussionWithDetails
 
-from reap_hub.errors import OptionError, TargetError
+from reap_hub.errors import OptionError, QualityError, TargetError, explaining_os_errors
 from reap_hub.publishing.destination import Publication
+from reap_hub.publishing.history import refuse_foreign_history
 from reap_hub.publishing.repo import (
     MAIN,
     Commit,
     HubRepo,
     Tree,
     differences,
+    marks_of,
     operations_between,
     pull_request_ref,
     staging_branch,
     with_marks,
 )
 from reap_hub.report.report import CARD_FILE
+
+FAILED_TITLE = "Failed the quality gate"
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,16 @@ class Proposal:
     staged: str
     """The commit that holds `tree`."""
     tree: Tree
+    staying: Tree
+    """The files of `base` that are no model's."""
     title: str
     description: str
     gated: str | None
+    passed: bool | None
+
+    @property
+    def gate(self) -> dict[str, str]:
+        return {"Gate": {True: "passed", False: "failed", None: "unmeasured"}[self.passed]}
 
     @property
     def marks(self) -> dict[str, str]:
@@ -40,7 +52,8 @@ class Proposal:
 
 def propose(repo: HubRepo, proposal: Proposal) -> Publication | None:
     """Open the one pull request for this model. None if main is this model already."""
-    operations = operations_between(repo.tree(proposal.base), proposal.tree, proposal.staged)
+    wanted = {**proposal.staying, **proposal.tree}
+    operations = operations_between(repo.tree(proposal.base), wanted, proposal.staged)
     if not operations:
         return None
 
@@ -53,7 +66,7 @@ def propose(repo: HubRepo, proposal: Proposal) -> Publication | None:
             repo.id,
             operations,
             commit_message=proposal.title,
-            commit_description=with_marks(proposal.description, proposal.marks),
+            commit_description=with_marks(proposal.description, proposal.marks | proposal.gate),
             parent_commit=proposal.base,
             create_pr=True,
         )
@@ -64,17 +77,33 @@ def propose(repo: HubRepo, proposal: Proposal) -> Publication | None:
     number = repo.call(find_or_open, "opening a pull request on")
     commit = _update_files(repo, number, proposal)
     repo.call(lambda: _update_text(repo, number, proposal), "describing the pull request on")
+    close_superseded(repo, f"#{number}", newest=number)
     return Publication(repo.url(number), commit, number)
 
 
-def publish_reviewed(repo_id: str, *, pull_request: int, commit: str, public: bool) -> Publication:
+def close_superseded(repo: HubRepo, successor: str, newest: int | None = None) -> None:
+    """Close the other pull requests that `propose` opened, or with `newest` only older ones."""
+
+    def close() -> None:
+        for number, _ in _open_proposals(repo):
+            if newest is None or number < newest:
+                note = f"Superseded by {successor}."
+                repo.api.change_discussion_status(repo.id, number, "closed", comment=note)
+
+    repo.call(close, "closing superseded pull requests on")
+
+
+@explaining_os_errors()
+def publish_reviewed(
+    repo_id: str, *, pull_request: int, commit: str, public: bool = False, skip_gate: bool = False
+) -> Publication:
     """Put the files of `commit`, the head of a pull request from `push --review`, on main."""
     commit = commit.strip().lower()
     if not re.fullmatch(r"[0-9a-f]{7,64}", commit):
         raise OptionError(f"--commit {commit} is not a commit. Give at least its first 7 digits.")
     repo = HubRepo(repo_id)
     info = repo.check_access(public=public)
-    state = _details(repo, pull_request).status
+    details = _details(repo, pull_request)
     history = repo.history(pull_request_ref(pull_request))
     proposed, main = _proposed(history), repo.history(MAIN)[0]
     if proposed is None:
@@ -89,11 +118,14 @@ def publish_reviewed(repo_id: str, *, pull_request: int, commit: str, public: bo
             f"{commit} is not a commit of pull request {pull_request}, whose head is {head}. "
             "Check --pr and --commit."
         )
+    if public and info.private:
+        added = repo.tree(reviewed).keys() - repo.tree(proposed.marks["Base"]).keys()
+        refuse_foreign_history(repo, {*added, CARD_FILE}, pull_request)
     if main.marks.get("Reviewed") != reviewed:  # Otherwise, only the tidying up is left to do.
-        if state != "open":
+        if details.status != "open":
             raise TargetError(
-                f"Pull request {pull_request} of {repo.id} is {state}. Only an open one is "
-                "published: reopen it, or run 'reap-hub push --review' again."
+                f"Pull request {pull_request} of {repo.id} is {details.status}. Only an open one "
+                "is published: reopen it, or run 'reap-hub push --review' again."
             )
         if head != reviewed:
             changed = ", ".join(differences(repo.tree(reviewed), repo.tree(head))) or "no file"
@@ -106,6 +138,11 @@ def publish_reviewed(repo_id: str, *, pull_request: int, commit: str, public: bo
             raise TargetError(
                 f"Main of {repo.id} has moved to {main.id} since pull request {pull_request} was "
                 "opened. To replace that, run 'reap-hub push --review --overwrite' again."
+            )
+        if _gate(details, proposed) == "failed" and not skip_gate:
+            raise QualityError(
+                f"The model in pull request {pull_request} of {repo.id} failed the quality gate. "
+                "Prune less, or pass --skip-gate to publish it with its verdict on the card."
             )
         repo.gate(info, proposed.marks.get("Gated"))
         published = repo.commit(
@@ -122,6 +159,7 @@ def publish_reviewed(repo_id: str, *, pull_request: int, commit: str, public: bo
             repo.api.change_discussion_status(repo.id, pull_request, "closed", comment=note)
 
     repo.call(close, "closing the pull request on")
+    close_superseded(repo, f"#{pull_request}")
     repo.finish(proposed.marks["Key"], public=public)
     repo.delete_branch(staging_branch(proposed.marks["Key"]))
     return Publication(repo.url(), published)
@@ -144,14 +182,26 @@ def _proposed(history: list[Commit]) -> Commit | None:
     return next((commit for commit in history if {"Key", "Base"} <= commit.marks.keys()), None)
 
 
-def _find(repo: HubRepo, proposal: Proposal) -> int | None:
-    for pull in repo.api.get_repo_discussions(
+def _gate(details: DiscussionWithDetails, proposed: Commit) -> str:
+    """The last run's answer. A run with another limit changes no file, and says so in a comment."""
+    comments = (e for e in details.events if isinstance(e, DiscussionComment))
+    marks = [proposed.marks, *(marks_of(c.content) for c in comments if c.author == details.author)]
+    titled = "failed" if details.title.startswith(FAILED_TITLE) else "passed"
+    return next((each["Gate"] for each in reversed(marks) if "Gate" in each), titled)
+
+
+def _open_proposals(repo: HubRepo) -> Iterator[tuple[int, Commit]]:
+    pulls = repo.api.get_repo_discussions(
         repo.id, discussion_type="pull_request", discussion_status="open"
-    ):
-        proposed = _proposed(repo.history(pull_request_ref(pull.num)))
-        if proposed and proposal.marks.items() <= proposed.marks.items():
-            return pull.num
-    return None
+    )
+    for pull in list(pulls):
+        if proposed := _proposed(repo.history(pull_request_ref(pull.num))):
+            yield pull.num, proposed
+
+
+def _find(repo: HubRepo, proposal: Proposal) -> int | None:
+    same = (n for n, c in _open_proposals(repo) if proposal.marks.items() <= c.marks.items())
+    return next(same, None)
 
 
 def _update_files(repo: HubRepo, number: int, proposal: Proposal) -> str:
@@ -159,7 +209,8 @@ def _update_files(repo: HubRepo, number: int, proposal: Proposal) -> str:
     history = repo.history(pull_request_ref(number))
     proposed, head = _proposed(history), history[0].id
     assert proposed is not None
-    current, wanted = dict(repo.tree(head)), dict(proposal.tree)
+    current = {name: f for name, f in repo.tree(head).items() if name not in proposal.staying}
+    wanted = dict(proposal.tree)
     if CARD_FILE not in differences(repo.tree(proposed.id), wanted):
         # This run has nothing new to say on the card, so a reviewer's edits stay.
         current.pop(CARD_FILE, None)
@@ -169,7 +220,7 @@ def _update_files(repo: HubRepo, number: int, proposal: Proposal) -> str:
         ref=pull_request_ref(number),
         parent=head,
         title=proposal.title,
-        marks=proposal.marks,
+        marks=proposal.marks | proposal.gate,
     )
 
 
@@ -178,6 +229,8 @@ def _update_text(repo: HubRepo, number: int, proposal: Proposal) -> None:
     details = _details(repo, number)
     if details.title != proposal.title:
         repo.api.rename_discussion(repo.id, number, proposal.title)
-    comments = (event.content for event in details.events if isinstance(event, DiscussionComment))
-    if not any(proposal.description.strip() in comment for comment in comments):
-        repo.api.comment_discussion(repo.id, number, proposal.description)
+    comments = [event.content for event in details.events if isinstance(event, DiscussionComment)]
+    last = next((comment for comment in reversed(comments) if marks_of(comment)), "")
+    if proposal.description.strip() not in last or proposal.gate.items() - marks_of(last).items():
+        text = with_marks(proposal.description, proposal.gate)
+        repo.api.comment_discussion(repo.id, number, text)

@@ -1,9 +1,9 @@
 """The report as a whole, and its file format."""
 
 import json
-from typing import Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 
 from reap_hub.errors import ModelError
 from reap_hub.recipe import Recipe
@@ -15,16 +15,20 @@ from reap_hub.report.results import Evaluation, GenerationBenchmark, TaskResult
 CARD_FILE = "README.md"
 REPORT_FILE = "reap_report.json"
 RECIPE_FILE = "reap_recipe.yaml"
+CHART_FILE = "reap_chart.png"
+RUN_FILES = (CARD_FILE, CHART_FILE, REPORT_FILE, RECIPE_FILE)
+"""What a run says of itself. Those of a source that was pruned before are never copied."""
+PRIVATE_SOURCE = "a private model"
 FORMAT_VERSION: Final = 1
 
 
 class SourceModel(Record):
     name: str
-    """A Hub id, or a folder's base name."""
+    """A Hub id, a folder's base name, or `PRIVATE_SOURCE`."""
     commit: str | None
     """None for a folder."""
     fingerprint: str | None = None
-    """Stands in for a folder's commit: a hash of its config and of a sample of its tensors."""
+    """Stands in for a folder's commit: a hash of its config and its tensors."""
     model_type: str
     auto_class: str
     """The transformers class that loads it, such as `AutoModelForCausalLM`."""
@@ -35,6 +39,10 @@ class SourceModel(Record):
     """Vision and audio parts. They are copied, and neither calibrated nor measured."""
     metadata: dict[str, Any]
     """The metadata of the source's card that carries over: licence, terms, language and task."""
+
+    @property
+    def hub_id(self) -> str | None:
+        return self.name if self.commit and self.name != PRIVATE_SOURCE else None
 
 
 class ModelSize(Record):
@@ -64,7 +72,7 @@ class Sibling(Record):
 
 class Report(Record):
     format_version: Literal[1] = FORMAT_VERSION
-    recipe: Recipe
+    recipe: Annotated[Recipe, AfterValidator(Recipe.as_stored)]
     """Pinned, and free of local paths."""
     source: SourceModel
     target: str
@@ -79,10 +87,12 @@ class Report(Record):
     """Sentences on what was done differently from what was asked, or left as it is."""
     engine_limits: tuple[EngineLimit, ...] = ()
     omitted_files: tuple[str, ...] = ()
-    """Files of the source that describe or hold the unpruned weights."""
+    """Files of a public source that describe or hold the unpruned weights."""
     calibration: tuple[DataUse, ...]
     calibration_rows: tuple[str, ...] = ()
     """A fingerprint of each, so that a run from these statistics does not evaluate on them."""
+    repair_data: tuple[DataUse, ...] = ()
+    """What a repair was fitted on, if that was not `calibration`."""
     evaluation_data: tuple[DataUse, ...] = ()
     layers: tuple[LayerReport, ...]
     evaluation: Evaluation | None = None

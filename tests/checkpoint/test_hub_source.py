@@ -13,6 +13,7 @@ from reap_hub import retry
 from reap_hub.checkpoint.hub_source import HubSource, open_source
 from reap_hub.checkpoint.source import FolderSource
 from reap_hub.errors import ModelError, NetworkError, OptionError
+from reap_hub.interrupts import interruptible
 from tests.loopback import WRITE_TOKEN, models
 from tests.loopback.protocol import HubError, file_reply
 
@@ -96,7 +97,7 @@ def test_ctrl_c_ends_the_wait_of_another_thread(hub, source, monkeypatch):
     waiting = threading.Event()
     monkeypatch.setattr(retry.logger, "warning", lambda *_: waiting.set())
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt), retry.interruptible(), ThreadPoolExecutor() as pool:
+    with pytest.raises(KeyboardInterrupt), interruptible(), ThreadPoolExecutor() as pool:
         reading = pool.submit(source.read, SHARD)
         waiting.wait()
         signal.raise_signal(signal.SIGINT)

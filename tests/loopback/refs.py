@@ -123,7 +123,8 @@ def comment_on_pull(hub, request, repo_id, num):
 
 def describe_comment(text: str) -> Json:
     data = {"edited": False, "hidden": False, "latest": {"raw": text}}
-    return {"id": "0", "type": "comment", "createdAt": DATE, "data": data}
+    author = {"name": "tester"}
+    return {"id": "0", "type": "comment", "createdAt": DATE, "author": author, "data": data}
 
 
 def describe_pull(repo_id: str, pull: Json) -> Json:

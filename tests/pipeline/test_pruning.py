@@ -78,7 +78,9 @@ def test_config_changes_only_in_the_count(mixtral, tmp_path, texts):
     assert (tmp_path / "out/config.json").read_bytes() == expected.encode()
 
 
-def test_side_files_go_along_and_other_weights_do_not(mixtral, tmp_path, texts):
+def test_side_files_of_a_public_repo_go_along_and_other_weights_do_not(
+    hub, mixtral, tmp_path, texts
+):
     from safetensors.torch import save
 
     kept = {
@@ -97,16 +99,14 @@ def test_side_files_go_along_and_other_weights_do_not(mixtral, tmp_path, texts):
         "fp8/model.safetensors.index.json": b"{}",
         "backup/all.pt": bytes(2_000_000),
     }
-    private = dict.fromkeys([".env", "training_args.bin", "nohup.out", "wandb/run.json"], b"secret")
+    omitted |= dict.fromkeys(["training_args.bin", "nohup.out", "wandb/run.json"], b"secret")
+    private = {".env": b"secret"}
     for name, content in (kept | omitted | private).items():
         (mixtral / name).parent.mkdir(exist_ok=True)
         (mixtral / name).write_bytes(content)
     out = tmp_path / "out"
-
-    def log(step):
-        (mixtral / "nohup.out").write_text(step.name)
-
-    report = reap_hub.prune(mixtral, out, Recipe(**texts), progress=log).report
+    hub.seed("acme/moe", mixtral)
+    report = reap_hub.prune("acme/moe", out, Recipe(**texts)).report
     assert report.omitted_files == tuple(sorted(omitted))
     assert {name: (out / name).read_bytes() for name in kept} == kept
     assert not any((out / name).exists() for name in omitted | private)

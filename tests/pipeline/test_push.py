@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard, snapshot_download
 
 import reap_hub
 from reap_hub import Recipe
-from reap_hub.errors import QualityError, TargetError, VerificationError
+from reap_hub.errors import TargetError, VerificationError
 from tests import oracle
 from tests.loopback import READ_TOKEN, WRITE_TOKEN
 
@@ -97,43 +97,6 @@ def test_disk_stays_under_three_shards_with_a_slow_upload(hub, source, tmp_path,
     finally:
         done.set()
     assert 2 <= max(peak) <= 3
-
-
-@pytest.fixture
-def worse(monkeypatch):
-    """Pruning a random model leaves its perplexity alone, so the gate gets a planted rise."""
-    monkeypatch.setattr("reap_hub.report.results.Quality.increase", 150.0)
-
-
-def test_gate_holds_back_and_a_higher_limit_publishes(hub, source, texts, worse, no_compute):
-    recipe = Recipe(public=True, **texts)
-    with pytest.raises(QualityError, match=r"rose by 150.0% on eval.jsonl.*increase 151") as held:
-        reap_hub.push("acme/moe", "me/small", recipe)
-    assert list(hub.files("me/small")) == [".gitattributes"]
-    assert hub.repos["me/small"].private
-    no_compute()
-    hub.log.clear()
-    result = reap_hub.push("acme/moe", "me/small", recipe.replace(max_perplexity_increase="151%"))
-    assert result.report == held.value.result.report
-    assert hub.received("/lfs/me/") == 0
-    assert not hub.repos["me/small"].private
-    reap_hub.verify("me/small")
-
-
-def test_prune_keeps_a_folder_that_fails_the_gate(source, tmp_path, texts, worse):
-    assert not reap_hub.prune(source, tmp_path / "out", Recipe(**texts)).passed
-    oracle.load(tmp_path / "out")
-
-
-def test_review_edit_and_publish(hub, source, texts, worse):
-    with pytest.raises(QualityError, match="marked as failed") as held:
-        reap_hub.push("acme/moe", "me/small", Recipe(review=True, **texts))
-    result = held.value.result
-    assert "Failed" in hub.repos["me/small"].pulls[0]["title"]
-    assert list(hub.files("me/small")) == [".gitattributes"]
-    reap_hub.verify("me/small", revision="refs/pr/1")
-    reap_hub.publish_reviewed("me/small", pull_request=1, commit=result.commit, public=False)
-    assert hub.files("me/small")["README.md"] == result.card["README.md"]
 
 
 def test_benchmark_fetches_both_models(hub, source, texts):

@@ -13,16 +13,11 @@ import torch
 import reap_hub
 from reap_hub import Recipe
 from reap_hub.errors import NetworkError, ResourceError
-from reap_hub.pipeline import snapshots
 from reap_hub.pruning.statistics import Collector
 from reap_hub.streaming.runner import LayerwiseRunner
 from tests import oracle
 
-
-@pytest.fixture(autouse=True)
-def save_at_every_layer(monkeypatch):
-    monkeypatch.setattr(snapshots, "SAVE_FACTOR", 0)
-    monkeypatch.setattr(snapshots, "MIN_SECONDS", 0)
+pytestmark = pytest.mark.usefixtures("save_at_every_layer")
 
 
 @pytest.fixture

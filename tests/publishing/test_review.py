@@ -57,7 +57,7 @@ def test_a_second_run_updates_the_pull_request_and_keeps_an_edited_card(hub, tar
     files = model() | {"config.json": b"{}"}
     again = run(target(review=True), files, title="Prune", description="Passed now")
     [pull] = hub.repos[REPO].pulls
-    assert (pull["title"], pull["comments"][-1]) == ("Prune", "Passed now")
+    assert pull["title"] == "Prune" and pull["comments"][-1].startswith("Passed now")
     approve(again.commit)
     assert on_hub(hub) == files | EDIT
 
@@ -81,7 +81,7 @@ def test_a_newer_main_needs_a_new_review(hub, target, proposed):
         approve(proposed.commit)
     again = run(target(review=True, overwrite=True), model())
     approve(again.commit, again.pull_request)
-    assert on_hub(hub) == model()
+    assert on_hub(hub) == model() | {"notes.txt": b"theirs"}
 
 
 def test_wrong_arguments_publish_nothing(hub, proposed):

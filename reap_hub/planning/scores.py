@@ -1,0 +1,91 @@
+"""`--scores`: the statistics of an earlier run, in place of calibrating."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from reap_hub.card.provenance import dataset_id
+from reap_hub.checkpoint.fingerprint import PREFIX, sampled_fingerprint
+from reap_hub.checkpoint.hub_source import open_source
+from reap_hub.checkpoint.stored_report import read_report
+from reap_hub.errors import OptionError
+from reap_hub.paths import user_path
+from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.planning.workspace import Workspace
+from reap_hub.recipe import Recipe, flag
+from reap_hub.report.layers import LayerReport
+from reap_hub.report.report import REPORT_FILE, Report
+
+_CALIBRATION_OPTIONS = ("calibration", "samples", "max_length", "row_template", "seed")
+
+
+@dataclass(frozen=True)
+class EarlierScores:
+    report: Report
+    name: str
+    """Its repo, or else the output's own report, which will hold the same statistics."""
+    public: bool
+
+    def layers(self, plan: PruningPlan, workspace: Workspace) -> dict[str, LayerReport]:
+        checkpoint, theirs = plan.checkpoint, self.report.source
+        if theirs.fingerprint and not theirs.fingerprint.startswith(PREFIX):
+            ours = checkpoint.source.commit or sampled_fingerprint(checkpoint)
+        else:
+            ours = checkpoint.source.commit or str(workspace.fingerprint)
+        layers = {layer.name: layer for layer in self.report.layers}
+        groups = {group.name for group in plan.layout.groups if group.pruned}
+        if ours != (theirs.commit or theirs.fingerprint) or layers.keys() != groups:
+            where = f"at commit {theirs.commit}" if theirs.commit else "as a folder"
+            raise OptionError(
+                f"--scores was measured on {theirs.name} {where}, and {checkpoint.source.name} "
+                "has other weights or another commit. Name that source, or calibrate again."
+            )
+        return layers
+
+    def private_datasets(self) -> set[str]:
+        """The names in the report that the Hub does not confirm to be public now."""
+        repos = {use.name: repo for use in self.report.calibration if (repo := dataset_id(use))}
+        if not repos:
+            return set()
+        from reap_hub.data.hub import is_public  # Importing `datasets` takes a second or more.
+
+        return {name for name, repo in repos.items() if not is_public(repo)}
+
+
+def read_scores(recipe: Recipe) -> tuple[Recipe, EarlierScores | None]:
+    """With --scores: the earlier report, and the recipe completed by how that was calibrated."""
+    if recipe.scores is None:
+        return recipe, None
+    if (path := user_path(recipe.scores)).is_file():
+        earlier = EarlierScores(Report.from_json(path.read_bytes()), REPORT_FILE, public=False)
+    else:
+        with closing(open_source(recipe.scores, None)) as source:
+            name = source.name if source.commit else REPORT_FILE
+            earlier = EarlierScores(read_report(source), name, source.public)
+    report = earlier.report
+    _refuse_other_options(recipe, report.recipe)
+    inherited = [*_CALIBRATION_OPTIONS, "eval_samples", *([] if recipe.no_eval else ["eval_data"])]
+    if report.source.commit and not Path(recipe.source or "").is_dir():
+        inherited.append("revision")
+    given = recipe.model_fields_set
+    recipe = recipe.replace(**{n: getattr(report.recipe, n) for n in inherited if n not in given})
+    return recipe.replace(scores=earlier.name), earlier
+
+
+def _refuse_other_options(recipe: Recipe, earlier: Recipe) -> None:
+    fixed = sorted(recipe.model_fields_set & {"max_length", "row_template"})
+    if recipe.no_eval and not recipe.repair:  # No text is read.
+        fixed += filter(recipe.asks_for, ("calibration", "samples"))
+    for name in fixed:
+        given, measured = getattr(recipe, name), getattr(earlier, name)
+        if given != measured and not (name == "calibration" and _names(given) == _names(measured)):
+            raise OptionError(
+                f"{flag(name)} must be as in the report of --scores, {measured}. "
+                "Leave it out, or calibrate again."
+            )
+
+
+def _names(specs: tuple[str, ...]) -> list[str]:
+    """Without the folders, splits and commits that one side may have and the other not."""
+    parts = (part.strip() for spec in specs for part in spec.split(","))
+    return [Path(part.partition("(")[0].partition("@")[0]).name for part in parts]
