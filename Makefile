@@ -10,6 +10,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.standin_gpu --numprocesses 2 tests/gpu)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -21,7 +22,7 @@ lint: .venv/installed-dev
 
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(BIN)/pytest tests/streaming/test_cuda.py
+	$(BIN)/pytest tests/gpu
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/pip:

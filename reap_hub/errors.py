@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from reap_hub.result import Result
+from typing import Any
 
 
 def one_line(error: BaseException) -> str:
@@ -60,10 +57,14 @@ class QualityError(ReapHubError):
 
     exit_code = 8
 
-    def __init__(self, message: str, result: "Result | None" = None) -> None:
+    def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
-        """What `push` held back."""
+        """The `Result` that `push` held back."""
+
+
+class Stopped(ReapHubError):
+    """A background task was given up, because nobody wants its result any more."""
 
 
 class VerificationError(ReapHubError):

@@ -283,7 +283,6 @@ CONFLICTS = (
     ("ratio", "keep"),
     ("eval_data", "no_eval"),
     ("compare", "no_eval"),
-    ("compare", "repair"),
 )
 
 

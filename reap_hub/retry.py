@@ -15,7 +15,7 @@ from huggingface_hub import get_session
 from huggingface_hub.errors import EgressLimitError, HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from reap_hub.errors import NetworkError, OptionError, ReapHubError
+from reap_hub.errors import NetworkError, OptionError, ReapHubError, Stopped
 from reap_hub.interrupts import interruption
 
 T = TypeVar("T")
@@ -40,10 +40,6 @@ BROKEN_EXCHANGES = (
 
 logger = logging.getLogger("reap_hub")
 _hub_has_answered = threading.Event()
-
-
-class Stopped(ReapHubError):
-    """The call was given up, because nobody wants its result any more."""
 
 
 def call(request: Callable[[], T], doing: str, stop: threading.Event | None = None) -> T:

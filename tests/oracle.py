@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -85,7 +86,22 @@ def reap_scores(model, rows):
                 result = module.forward(hidden[tokens], alone, torch.ones(len(tokens), 1))
                 values += (gates[tokens, slots] * result.flatten(0, -2).norm(dim=1)).tolist()
 
+    def llama4_hook(path, block, args, kwargs, output):
+        """Its gate scales an expert's input, and every expert runs on every token."""
+        hidden = args[0].flatten(0, -2)
+        gates = block.router(hidden)[0].T
+        norms = block.experts((gates[..., None] * hidden).flatten(0, 1)).norm(dim=1).view_as(gates)
+        for values, gate, norm in zip(
+            seen.setdefault(path, [[] for _ in gates]), gates, norms, strict=True
+        ):
+            values += norm[gate != 0].tolist()
+
     handles = [
+        module.register_forward_hook(partial(llama4_hook, path), with_kwargs=True)
+        for path, module in model.named_modules()
+        if type(module).__name__ == "Llama4TextMoe"
+    ]
+    handles += [
         module.register_forward_hook(lambda *call, path=path: hook(path, *call), with_kwargs=True)
         for path, module in model.named_modules()
         if hasattr(module, "has_gate") or type(module).__name__ == "DbrxExperts"

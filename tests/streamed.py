@@ -17,6 +17,9 @@ from reap_hub.streaming.offloader import ActivationOffloader
 from reap_hub.streaming.runner import LayerwiseRunner
 from tests import oracle
 
+SHARE_STATE = set()
+"""Model types whose layers leave something for later ones, and so cannot always resume."""
+
 
 def open_model(folder):
     return MoeModel(Checkpoint(FolderSource(folder)))
@@ -31,30 +34,32 @@ def read_group(model, group):
 def logits(folder, rows, scratch, *, device="cpu", memory_bytes=0, restart=False, **settings):
     """Each row's logits, from padded batches whose activations wait on disk.
 
-    With `restart`, the lane is saved and rebuilt before each layer but the first.
+    With `restart`, the runner is saved and rebuilt before each layer but the first.
     """
     model = open_model(folder)
     device = dataclasses.replace(Device.select(device), **settings)
     streamed = StreamedModel(model.meta_model, device)
     groups = {group.part: group for group in model.layout.groups}
     batches = make_batches([row.int().numpy() for row in rows], 2 * max(map(len, rows)))
-    parking = ActivationOffloader(device, memory_bytes, scratch)
-    lane, finished = LayerwiseRunner(streamed, batches, parking, to_head=True), []
+    offloader = ActivationOffloader(device, memory_bytes, scratch)
+    runner, finished = LayerwiseRunner(streamed, batches, offloader, HEAD), []
     streamed.load(INPUTS, read_group(model, groups[INPUTS]))
-    lane.start()
-    while (part := lane.waiting_for) != HEAD:
+    runner.start()
+    while (part := runner.waiting_for) != HEAD:
         if restart and finished and not model.looped:
-            list(lane.save(scratch))
-            rebuilt = LayerwiseRunner(streamed, batches, parking, to_head=True)
+            list(runner.save(scratch))
+            rebuilt = LayerwiseRunner(streamed, batches, offloader, HEAD)
             if rebuilt.resume(scratch, finished):
-                lane, rebuilt = rebuilt, lane
+                runner, rebuilt = rebuilt, runner
+            else:
+                assert model.model_type in SHARE_STATE, f"no resuming before {part}"
             rebuilt.close()
         with streamed.loaded(part, read_group(model, groups[part])):
-            lane.advance()
+            runner.advance()
         finished.append(part)
     streamed.load(HEAD, read_group(model, groups[HEAD]))
     results = {}
-    for batch, output in zip(batches, lane.outputs(), strict=True):
+    for batch, output in zip(batches, runner.outputs(), strict=True):
         for position, row in enumerate(batch.rows):
             hidden = output.last_hidden_state[position, : len(rows[row])]
             results[row] = streamed.logits(output, hidden).float().cpu()

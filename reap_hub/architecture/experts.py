@@ -21,6 +21,9 @@ def hidden_states(output: Any) -> Tensor:
 class Experts:
     """The form that transformers gives nearly every family: stacked matrices and a gate."""
 
+    down = "down_proj"
+    """The last of the matrices."""
+
     def __init__(self, path: str, module: Any, parent: Any) -> None:
         self.path, self.module, self.parent = path, module, parent
 

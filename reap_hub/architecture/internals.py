@@ -2,9 +2,10 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,8 +24,9 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.initialization import no_init_weights
 from transformers.modeling_layers import MtpModel
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, local_torch_dtype
 from transformers.models.auto import modeling_auto
 from transformers.utils.generic import ContextManagers
 
@@ -130,10 +132,27 @@ def initialise(model: Model, paths: set[str]) -> None:
     model.initialize_weights()
 
 
-@cache
-def wrap_sdpa(wrapper: Callable[..., Any]) -> None:
+def constructed_tensors(model: Model, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """The buffers and plain tensors that the model's constructor makes when it is not on meta."""
+    from accelerate import init_empty_weights
+
+    with local_torch_dtype(dtype), no_init_weights(), init_empty_weights(include_buffers=False):
+        built = type(model)(model.config)
+    for path, module in built.named_modules():
+        for name, value in (vars(module) | module._buffers).items():
+            if isinstance(value, torch.Tensor) and not value.is_meta:
+                yield f"{path}.{name}".lstrip("."), value
+
+
+@contextmanager
+def wrapped_sdpa(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Have models call `wrapper` with the stock attention function and its arguments."""
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = partial(wrapper, ALL_ATTENTION_FUNCTIONS["sdpa"])
+    stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = partial(wrapper, stock)
+    try:
+        yield
+    finally:
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = stock
 
 
 def is_submodel(module: nn.Module) -> bool:

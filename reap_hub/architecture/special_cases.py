@@ -30,8 +30,12 @@ class Llama4Experts(Experts):
         return {"gate_up_proj": True, "down_proj": True}
 
     def compute(self, rows: Tensor, ids: Tensor, project: Project) -> Tensor:
+        return project(self.down, self.inner(rows, ids, project))
+
+    def inner(self, rows: Tensor, ids: Tensor, project: Project) -> Tensor:
         gate, up = project("gate_up_proj", rows).chunk(2, dim=-1)
-        return project("down_proj", up * self.module.act_fn(gate))
+        inner: Tensor = up * self.module.act_fn(gate)
+        return inner
 
     def install(self, route: Route) -> None:
         block = self.parent
@@ -49,13 +53,18 @@ class Llama4Experts(Experts):
 class DbrxExperts(Experts):
     """Three matrices, each holding all experts' rows one after the other."""
 
+    down = "mlp.w2"
+
     @cached_property
     def matrices(self) -> dict[str, bool]:
         return {"mlp.w1": False, "mlp.v1": False, "mlp.w2": True}
 
     def compute(self, rows: Tensor, ids: Tensor, project: Project) -> Tensor:
-        gate = self.module.mlp.activation_fn(project("mlp.w1", rows))
-        return project("mlp.w2", gate * project("mlp.v1", rows))
+        return project(self.down, self.inner(rows, ids, project))
+
+    def inner(self, rows: Tensor, ids: Tensor, project: Project) -> Tensor:
+        gate: Tensor = self.module.mlp.activation_fn(project("mlp.w1", rows))
+        return gate * project("mlp.v1", rows)
 
 
 EXPERT_FORMS: dict[str, type[Experts]] = {

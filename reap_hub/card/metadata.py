@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import yaml
+from huggingface_hub.repocard_data import EvalResult, eval_results_to_model_index
 
 from reap_hub.card.provenance import dataset_id
 from reap_hub.errors import ModelError
@@ -84,11 +85,13 @@ def card_metadata(report: Report) -> dict[str, Any]:
     if datasets := list(dict.fromkeys(filter(None, map(dataset_id, used)))):
         metadata["datasets"] = datasets
     if results := _results(report):
-        metadata["model-index"] = [{"name": report.target.rpartition("/")[2], "results": results}]
+        metadata["model-index"] = eval_results_to_model_index(
+            report.target.rpartition("/")[2], results
+        )
     return metadata
 
 
-def _results(report: Report) -> list[dict[str, Any]]:
+def _results(report: Report) -> list[EvalResult]:
     """The pruned model's figures, with one entry for each data source and task."""
     repos = {data.name: dataset_id(data) for data in report.evaluation_data}
     measured: dict[str, dict[str, float]] = {}
@@ -101,20 +104,11 @@ def _results(report: Report) -> list[dict[str, Any]]:
     for task in report.tasks:
         measured.setdefault(task.task, {})[task.metric] = task.pruned
     return [
-        {
-            "task": {"type": "text-generation"},
-            # The Hub wants `type` in the form of a dataset id.
-            "dataset": {"name": name, "type": repos.get(name) or _slug(name)},
-            "metrics": metrics,
-        }
+        # The Hub wants the dataset's type in the form of a dataset id.
+        EvalResult("text-generation", repos.get(name) or _slug(name), name, metric, round(value, 4))
         for name, values in measured.items()
-        if (
-            metrics := [
-                {"type": metric, "value": round(value, 4)}
-                for metric, value in values.items()
-                if math.isfinite(value)
-            ]
-        )
+        for metric, value in values.items()
+        if math.isfinite(value)
     ]
 
 

@@ -36,7 +36,8 @@ def draft_card(report: Report, template: Path | None = None) -> bytes:
     Raises OptionError if `template` would fail once there are results.
     """
     if template:
-        sandbox.check(template, _values(placeholder_report.complete_report(report)))
+        sandbox.check_blocks(template)
+        sandbox.render(template, _values(placeholder_report.complete_report(report)))
         sandbox.render(template, _values(placeholder_report.expected_report(report)))
     draft = sandbox.BUILT_IN / "draft.md.jinja"
     return render_template(draft, card_metadata(report), report=report)

@@ -11,6 +11,11 @@ from huggingface_hub.hf_api import RepoFile
 from reap_hub.errors import ReapHubError
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def xet_hash(path: Path) -> str:
     import hf_xet  # type: ignore[import-untyped]
 

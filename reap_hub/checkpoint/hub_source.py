@@ -19,7 +19,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from reap_hub import hub_errors, retry
 from reap_hub.checkpoint.ranges import open_range
 from reap_hub.checkpoint.source import FolderSource, Source
-from reap_hub.errors import ModelError, NetworkError, OptionError
+from reap_hub.errors import ModelError, NetworkError, OptionError, Stopped
 from reap_hub.paths import user_path
 from reap_hub.recipe import WITHHELD
 
@@ -130,7 +130,7 @@ class HubSource(Source):
             try:
                 for chunk in response.iter_bytes():
                     if self._closed.is_set():
-                        raise retry.Stopped(f"Stopped reading {path}.")
+                        raise Stopped(f"Stopped reading {path}.")
                     position += len(chunk)
                     if position > end:
                         raise NetworkError(f"The Hub sent more of {path} than was asked for.")

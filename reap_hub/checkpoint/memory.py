@@ -3,19 +3,18 @@
 import ctypes
 import math
 import mmap
-import platform
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
 
+from reap_hub.heap import return_free_memory
+
 HUGE_PAGE_BYTES = 2 << 20
 CGROUP = Path("/sys/fs/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 _pools: list[dict[int, list[mmap.mmap]]] = []
 """While recycling, the last one has the mappings of freed tensors, by size."""
@@ -57,36 +56,20 @@ def _recycle(pages: mmap.mmap) -> None:
 @contextmanager
 def recycling() -> Iterator[None]:
     """Each layer and batch takes over the memory of the one before."""
-    if libc := _glibc():
-        # Or it would give a layer's temporaries back to the kernel after every operation.
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
     _pools.append({})
     try:
         yield
     finally:
         _pools.pop()
-        if libc:
-            libc.mallopt(_M_MMAP_MAX, 1 << 16)  # Its default.
-            libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         return_free_memory()
-
-
-def return_free_memory() -> None:
-    """Give the gaps in the heap back to the kernel."""
-    if libc := _glibc():
-        libc.malloc_trim(0)
-
-
-@cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a contiguous host tensor. `numpy()` would forbid resizing it afterwards."""
     assert tensor.is_contiguous() and tensor.device.type == "cpu"
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    vars(array)["tensor"] = tensor  # The view keeps the array alive, and so the tensor.
+    return memoryview(array).cast("B")
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

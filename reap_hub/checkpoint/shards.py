@@ -1,9 +1,7 @@
 """Lay out the shards of a new checkpoint from shapes alone, then fill them tensor by tensor."""
 
-import hashlib
 import json
 from collections.abc import Callable, Container, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,9 +10,10 @@ import torch
 
 from reap_hub.checkpoint.checkpoint import INDEX_FILE
 from reap_hub.checkpoint.header import build_header
+from reap_hub.checkpoint.hub_hashes import sha256_of
 from reap_hub.checkpoint.memory import memory_of
-from reap_hub.checkpoint.relay import Relay
 from reap_hub.checkpoint.tensors import StoredTensor, TensorInfo
+from reap_hub.worker import BoundedWorker
 
 
 def default_shard_bytes(total: int) -> int:
@@ -87,7 +86,6 @@ class ShardWriter:
         self._begun = {shard.name for shard in shards if shard.name in skip}
         self._shards: dict[str, Shard] = {}
         self._num_missing: dict[str, int] = {}
-        self._handing_over: Future[None] | None = None
         self.replan(shards)
 
     def replan(self, shards: list[Shard]) -> None:
@@ -103,7 +101,9 @@ class ShardWriter:
         """The tensors that have yet to be written."""
         return self._shards
 
-    def write(self, tensors: Mapping[str, torch.Tensor], stager: Relay | None = None) -> None:
+    def write(
+        self, tensors: Mapping[str, torch.Tensor], stager: BoundedWorker | None = None
+    ) -> None:
         """Tensors that are not missing are passed over.
 
         With a `stager`, one shard is hashed and handed over while the next is written.
@@ -121,14 +121,10 @@ class ShardWriter:
                 file.write(memory_of(tensor))
             self._num_missing[shard.name] -= 1
             if not self._num_missing[shard.name]:
-                if self._handing_over:
-                    self._handing_over.result()
                 if stager:
-                    self._handing_over = stager.submit(partial(self._hand_over, shard.name))
+                    stager.submit(partial(self._hand_over, shard.name))
                 else:
                     self._hand_over(shard.name)
 
     def _hand_over(self, name: str) -> None:
-        with self._paths.pop(name).open("rb") as written:
-            digest = hashlib.file_digest(written, "sha256").hexdigest()
-        self._finish(name, digest)
+        self._finish(name, sha256_of(self._paths.pop(name)))

@@ -10,6 +10,7 @@ import click
 
 from reap_hub.cli.commands import commands
 from reap_hub.errors import OptionError, ReapHubError, explaining_os_errors
+from reap_hub.heap import keep_freed_memory
 from reap_hub.interrupts import interruptible
 from reap_hub.paths import printable
 
@@ -32,6 +33,7 @@ def main() -> None:
     # Importing torch and transformers makes a million objects that live to the end. Walking them,
     # in passing and again at exit, would take a second.
     gc.set_threshold(200_000)
+    keep_freed_memory()
     code = run(sys.argv[1:])
     gc.freeze()
     sys.exit(code)

@@ -9,15 +9,13 @@ from pathlib import Path
 
 from reap_hub.checkpoint.checkpoint import INDEX_FILE
 from reap_hub.checkpoint.source import FolderSource
-from reap_hub.evaluation.generation import ModelFiles, benchmark_generation
-from reap_hub.pipeline.outputs import Output
+from reap_hub.evaluation.generation import ModelFiles, benchmark_generation, hardware
+from reap_hub.pipeline.output import Output
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.planning.resources import work_dir
 from reap_hub.planning.workspace import Workspace
-from reap_hub.report.report import ModelSize
-
-DOWNLOAD_FOLDER = "original"
-"""Within the run's scratch folder, where the next run finds what a killed one left."""
+from reap_hub.report.report import REPORT_FILE, ModelSize
+from reap_hub.report.results import GenerationRun
 
 
 def loaded_bytes(plan: PruningPlan, size: ModelSize) -> int:
@@ -35,28 +33,39 @@ def add_benchmarks(
         0 if is_local else plan.original.bytes,
         partial(_whole_source, workspace, scratch),
     )
+    device = str(plan.device.torch)
+    for output in outputs:  # Figures from two machines cannot be compared.
+        if output.report.generation and output.report.generation.hardware != hardware(device):
+            output.report = output.report.model_copy(update={"generation": None})
+    earlier = [output.report.generation for output in outputs if output.report.generation]
+    original_run: GenerationRun | str | None = next(
+        (g.original for g in earlier if g.original), None
+    )
     for output in outputs:
-        if output.report.generation:
-            continue
+        pruned_run = output.report.generation and output.report.generation.pruned
         pruned = ModelFiles(
             loaded_bytes(plan, output.size.figures),
             output.size.figures.bytes if output.report.on_hub else 0,
             partial(output.destination.download, list(output.files)),
         )
         generation = benchmark_generation(
-            original,
-            pruned,
-            device=str(plan.device.torch),
+            original_run or original,
+            pruned_run or pruned,
+            device=device,
             auto_class=output.report.source.auto_class,
             trust_remote_code=plan.recipe.trust_remote_code,
             work_dir=work_dir(plan.recipe),
         )
+        original_run = generation.original or generation.not_measured["original"]
         output.report = output.report.model_copy(update={"generation": generation})
+        output.put({REPORT_FILE: output.report.to_json()})
+        output.destination.flush()
 
 
 @contextmanager
 def _whole_source(workspace: Workspace, scratch: Path) -> Iterator[Path]:
-    checkpoint, folder = workspace.checkpoint, scratch / DOWNLOAD_FOLDER
+    """In the scratch folder, where the next run removes what a killed one left."""
+    checkpoint, folder = workspace.checkpoint, scratch / "original"
     source = checkpoint.source
     if isinstance(source, FolderSource):
         yield source.folder

@@ -10,7 +10,6 @@ from reap_hub.commands.benchmark import loaded_bytes
 from reap_hub.commands.option_checks import lacking_consent, refuse_ignored
 from reap_hub.data.load import estimate_tokens
 from reap_hub.evaluation.generation import fits
-from reap_hub.pipeline.repairs import refuse_unrepairable
 from reap_hub.planning import resources
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.planning.scores import read_scores
@@ -32,7 +31,6 @@ def make_plan(location: str | Path, recipe: Recipe) -> Plan:
             remarks.append(left_behind_note(workspace.side_files.left_behind))
         plan = PruningPlan(recipe, workspace.checkpoint, workspace.code, Ranks())
         workspace.require_tokenizer()
-        refuse_unrepairable(plan)
         if earlier:
             earlier.layers(plan, workspace)
         calibration = evaluation = 0
@@ -41,10 +39,10 @@ def make_plan(location: str | Path, recipe: Recipe) -> Plan:
             calibration, evaluation = estimate_tokens(recipe, tokenizer, plan.max_length)
     source = plan.checkpoint.source
     calibration = 0 if earlier and not recipe.repair else calibration
-    needs = resources.estimate(plan, calibration, evaluation)
-    # Activations are saved between two layers, and the last set stays until the next is whole.
+    estimate = resources.estimate(plan, calibration, evaluation)
+    # Activations are saved between two layers, and one snapshot stays until the next is complete.
     num_saved = min(2, len(plan.save_points))
-    scratch = needs.spilled_bytes + num_saved * needs.activation_bytes
+    scratch = estimate.spilled_bytes + num_saved * estimate.activation_bytes
     runs = calibration or evaluation or recipe.tasks
     read = plan.original if runs else max((s.figures for s in plan.sizes), key=lambda s: s.bytes)
     return Plan(
@@ -57,21 +55,23 @@ def make_plan(location: str | Path, recipe: Recipe) -> Plan:
         device=plan.device.name,
         calibration_tokens=calibration,
         download_bytes=read.bytes if source.commit else 0,
-        memory_bytes=needs.memory_bytes,
-        least_memory_bytes=needs.working_bytes,
-        device_memory_bytes=needs.device_bytes,
+        memory_bytes=estimate.memory_bytes,
+        least_memory_bytes=estimate.working_bytes,
+        device_memory_bytes=estimate.device_bytes,
         prune_disk_bytes=scratch + sum(size.figures.bytes for size in plan.sizes),
         push_disk_bytes=scratch + resources.upload_bytes(plan),
-        notes=tuple(dict.fromkeys([*_notes(plan, needs), *remarks])),
+        notes=tuple(dict.fromkeys([*_notes(plan, estimate), *remarks])),
     )
 
 
-def _notes(plan: PruningPlan, needs: resources.MemoryEstimate) -> list[str]:
+def _notes(plan: PruningPlan, estimate: resources.MemoryEstimate) -> list[str]:
     notes = [note for size in plan.sizes for note in size.notes]
-    if shortage := resources.memory_shortage(plan, needs):
+    if shortage := resources.memory_shortage(plan, estimate):
         notes.append(shortage)
-    elif needs.spilled_bytes:
-        notes.append(f"Up to {format_size(needs.spilled_bytes)} of activations will wait on disk.")
+    elif estimate.spilled_bytes:
+        notes.append(
+            f"Up to {format_size(estimate.spilled_bytes)} of activations will wait on disk."
+        )
     if (total := sum(size.figures.bytes for size in plan.sizes)) > FREE_PRIVATE_BYTES:
         notes.append(
             f"The output's {format_size(total)} pass the 100 GB of private storage that a free Hub "

@@ -1,6 +1,7 @@
 """`--benchmark`: each model loaded whole in a fresh process, timed, and watched for loops."""
 
 import errno
+import logging
 import platform
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 import torch
@@ -37,6 +39,9 @@ TIMED_TOKENS = 32
 TIMED_PROMPTS = 2
 REPEATS = 3
 TIME_LIMIT_SECONDS = 2 * 3600
+LOG_LINES = 12
+
+logger = logging.getLogger("reap_hub")
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,8 @@ def _free_memory(device: str) -> int:
 
 
 def benchmark_generation(
-    original: ModelFiles,
-    pruned: ModelFiles,
+    original: ModelFiles | GenerationRun | str,
+    pruned: ModelFiles | GenerationRun,
     *,
     device: str,
     auto_class: str,
@@ -80,11 +85,18 @@ def benchmark_generation(
 ) -> GenerationBenchmark:
     """Measure one model after the other. One that fails is marked, and nothing is raised.
 
+    A model may be given as its earlier run, or as the reason why that failed.
     `work_dir` is where `fetch` downloads to. A download that it has no room for is not started.
     """
     runs: dict[str, GenerationRun] = {}
     not_measured: dict[str, str] = {}
     for side, files in ("pruned", pruned), ("original", original):
+        if isinstance(files, GenerationRun):
+            runs[side] = files
+            continue
+        if isinstance(files, str):
+            not_measured[side] = files
+            continue
         try:
             _check_room(files, device, work_dir)
             with files.fetch() as folder:
@@ -102,8 +114,12 @@ def benchmark_generation(
         except Exception as error:  # Hours of pruning must not be lost to an extra.
             if side not in runs:
                 not_measured[side] = _reason(error)
+                cause = "\n".join(getattr(error, "__notes__", [str(error)]))
+                logger.warning(
+                    "The %s model was not measured: %s.\n%s", side, _reason(error), cause
+                )
     return GenerationBenchmark(
-        hardware=_hardware(device),
+        hardware=hardware(device),
         prompts=PROMPTS,
         max_new_tokens=MAX_NEW_TOKENS,
         timed_tokens=TIMED_TOKENS,
@@ -140,24 +156,28 @@ def _run(job: Job) -> GenerationRun:
         job_file.write_bytes(job.model_dump_json().encode())
         # -P: files in the user's working folder must not stand in for libraries.
         command = [sys.executable, "-P", "-m", generation_worker.__name__, job_file, result_file]
-        code, peak_resident = _watch(list(map(str, command)))
-        if not result_file.exists():
+        with (log := Path(scratch, "log")).open("wb") as file:
+            code, peak_resident = _watch(list(map(str, command)), file)
+        if code or not result_file.exists():
             how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
-            raise _NotMeasuredError(f"its process {how}")
-        if code:
-            failure = Failure.model_validate_json(result_file.read_bytes())
-            raise _NotMeasuredError(f"{failure.step} failed ({failure.error})")
+            error = _NotMeasuredError(f"its process {how}")
+            if result_file.exists() and code == 1:
+                failure = Failure.model_validate_json(result_file.read_bytes())
+                error = _NotMeasuredError(f"{failure.step} failed ({failure.error})")
+            # For the terminal only.
+            error.add_note("\n".join(log.read_text(errors="replace").splitlines()[-LOG_LINES:]))
+            raise error
         run = GenerationRun.model_validate_json(result_file.read_bytes())
     return run.model_copy(update={"peak_memory_bytes": run.peak_memory_bytes or peak_resident})
 
 
-def _watch(command: list[str]) -> tuple[int, int]:
+def _watch(command: list[str], log: IO[bytes]) -> tuple[int, int]:
     """Run it. Returns the exit code and the peak resident memory.
 
     The peak is sampled, because Linux starts a child's own `ru_maxrss` at its parent's.
     """
     quiet, peak, deadline = subprocess.DEVNULL, 0, time.monotonic() + TIME_LIMIT_SECONDS
-    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as child:
+    with subprocess.Popen(command, stdin=quiet, stdout=log, stderr=log) as child:
         try:
             process = psutil.Process(child.pid)
             while child.poll() is None:
@@ -171,7 +191,7 @@ def _watch(command: list[str]) -> tuple[int, int]:
     return child.returncode, peak
 
 
-def _hardware(device: str) -> str:
+def hardware(device: str) -> str:
     if torch.device(device).type == "cuda":
         with suppress(RuntimeError, AssertionError):  # A GPU that has failed cannot name itself.
             return f"one {torch.cuda.get_device_name(device)}"

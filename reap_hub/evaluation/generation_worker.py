@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ class Generator:
         device_map = None if job.device == "cpu" else job.device
         start = time.perf_counter()
         self.model = auto_class.from_pretrained(
-            job.folder, dtype="auto", device_map=device_map, **options
+            job.folder, dtype="auto", device_map=device_map, use_kernels=False, **options
         )
         # Mapped weights are read on first use, which would leave idle experts out of the figures.
         for weight in self.model.parameters():
@@ -120,6 +121,7 @@ def main(job_file: Path, result_file: Path) -> int:
         step = "generating"
         result = generator.measure()
     except Exception as error:
+        traceback.print_exc()
         result = Failure(step=step, error=type(error).__name__)
     result_file.write_bytes(result.model_dump_json().encode())
     return int(isinstance(result, Failure))

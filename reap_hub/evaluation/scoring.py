@@ -30,51 +30,52 @@ class LoglikelihoodRequest:
 
 @dataclass(frozen=True)
 class EvalBatch:
-    """A batch, and the questions that its rows answer."""
+    """A batch, and the requests that its rows answer."""
 
     batch: Batch
-    questions: dict[int, tuple[int, LoglikelihoodRequest]]
-    """By the question's number: the batch's row, and the question."""
+    requests: dict[int, tuple[int, LoglikelihoodRequest]]
+    """By the request's number: the batch's row, and the request."""
 
 
 def make_eval_batches(
-    questions: dict[int, LoglikelihoodRequest], max_tokens: int
+    requests: dict[int, LoglikelihoodRequest], max_tokens: int
 ) -> list[EvalBatch]:
-    """Questions that differ only in their last token, as multiple choices do, share a row."""
+    """Requests that differ only in their last token, as multiple choices do, share a row."""
     by_input = defaultdict(list)
-    for number, question in questions.items():
-        by_input[question.tokens[:-1].tobytes()].append(number)
+    for number, request in requests.items():
+        by_input[request.tokens[:-1].tobytes()].append(number)
     groups = list(by_input.values())
     return [
         EvalBatch(
-            batch, {n: (row, questions[n]) for row, i in enumerate(batch.rows) for n in groups[i]}
+            batch, {n: (row, requests[n]) for row, i in enumerate(batch.rows) for n in groups[i]}
         )
-        for batch in make_batches([questions[group[0]].tokens[:-1] for group in groups], max_tokens)
+        for batch in make_batches([requests[group[0]].tokens[:-1] for group in groups], max_tokens)
     ]
 
 
 def score(
-    sheets: Sequence[EvalBatch],
+    batches: Sequence[EvalBatch],
     original: LayerwiseRunner,
     pruned: Sequence[LayerwiseRunner],
-    num_questions: int,
+    num_requests: int,
 ) -> torch.Tensor:
-    """[pruned lane, question, SUMS]. The heads must be loaded. A lane may end before the others."""
+    """[pruned runner, request, SUMS]. The heads must be loaded. A runner may end early."""
     device = original.model.device.torch
-    sums = torch.zeros(len(pruned), num_questions, len(SUMS), dtype=torch.float64, device=device)
+    sums = torch.zeros(len(pruned), num_requests, len(SUMS), dtype=torch.float64, device=device)
     vocabulary = original.model.meta_model.model.config.get_text_config().vocab_size
     size = chunk_rows(device, vocabulary)
-    streams = [lane.outputs() for lane in pruned]
-    for sheet, output in zip(sheets, original.outputs(), strict=True):
+    streams = [runner.outputs() for runner in pruned]
+    for eval_batch, output in zip(batches, original.outputs(), strict=True):
         outputs = [next(stream, None) for stream in streams]
-        for chunk in _places(sheet).to(device).split(size, dim=1):
+        places = _places(eval_batch).to(device)
+        for chunk in places.split(size, dim=1) if places.numel() else ():
             numbers, rows, positions, targets = chunk
             reference = _log_probabilities(original, output, rows, positions)
             weights, favourite = reference.exp(), reference.argmax(1)
-            for index, lane in enumerate(pruned):
+            for index, runner in enumerate(pruned):
                 if outputs[index] is None:
                     continue
-                other = _log_probabilities(lane, outputs[index], rows, positions)
+                other = _log_probabilities(runner, outputs[index], rows, positions)
                 choice = other.argmax(1)
                 terms = [
                     -reference.gather(1, targets[:, None])[:, 0],
@@ -93,19 +94,19 @@ def chunk_rows(device: torch.device, vocabulary: int) -> int:
     return max(MIN_CHUNK_ROWS, LOGITS_PER_CHUNK[device.type] // vocabulary)
 
 
-def _places(sheet: EvalBatch) -> torch.Tensor:
-    """[4, predicted tokens]: the question's number, the row, the position and the target."""
-    places = []
-    for number, (row, question) in sheet.questions.items():
-        positions = np.arange(len(question.tokens) - 1)[-question.num_targets :]
+def _places(eval_batch: EvalBatch) -> torch.Tensor:
+    """[4, predicted tokens]: the request's number, the row, the position and the target."""
+    places = [np.zeros((4, 0), np.int64)]
+    for number, (row, request) in eval_batch.requests.items():
+        positions = np.arange(len(request.tokens) - 1)[-request.num_targets :]
         places.append(
-            np.stack(np.broadcast_arrays(number, row, positions, question.tokens[positions + 1]))
+            np.stack(np.broadcast_arrays(number, row, positions, request.tokens[positions + 1]))
         )
     return torch.from_numpy(np.concatenate(places, axis=1))
 
 
 def _log_probabilities(
-    lane: LayerwiseRunner, output: Any, rows: torch.Tensor, positions: torch.Tensor
+    runner: LayerwiseRunner, output: Any, rows: torch.Tensor, positions: torch.Tensor
 ) -> torch.Tensor:
-    logits = lane.model.logits(output, hidden_states(output)[rows, positions])
+    logits = runner.model.logits(output, hidden_states(output)[rows, positions])
     return logits.log_softmax(1, dtype=torch.float32)

@@ -68,6 +68,7 @@ def run_key(plan: PruningPlan, text: RunText, size: PrunedSpec) -> str:
         options.pop(name, None)
     if plan.recipe.repair:  # Rounding shows in its weights.
         options["machine"] = [_device(plan), plan.device.batch_tokens, _versions()]
+        options["machine"] += [plan.ranks.size] if plan.ranks.size > 1 else []
     identity = [FORMAT_VERSION, plan.checkpoint.source.identity, options, text.digest]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 

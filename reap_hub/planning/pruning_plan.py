@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reap_hub.architecture.engines import engine_limits
+from reap_hub.architecture.expert_list import ExpertList
 from reap_hub.architecture.layout import Kept
 from reap_hub.architecture.meta_model import HEAD, MetaModel
 from reap_hub.architecture.model import MoeModel
@@ -58,9 +59,12 @@ class PruningPlan:
                 )
             counts[keep] = ratio
         self.layout = model.layout
-        layers = [s for s in self.layout.groups[1:] if s.part not in (None, HEAD) and not s.mtp]
-        self.save_points = [] if model.looped else layers[:-1]
-        """After these groups every lane is in the same place, and can be saved."""
+        groups = list(enumerate(self.layout.groups, 1))[1:]
+        layers = [(g.name, n) for n, g in groups if g.part not in (None, HEAD) and not g.mtp]
+        self.save_points = {} if model.looped else dict(layers[:-1])
+        """After these groups all runners are in one place. With the number of groups so far."""
+        if recipe.repair:
+            _refuse_unrepairable(model)
         self.original = model.size(model.meta_model, checkpoint.tensors)
         self.sizes = [self._size(keep, ratio) for keep, ratio in counts.items()]
         self.text_config = text = model.config.get_text_config()
@@ -102,3 +106,14 @@ class PruningPlan:
             tuple(notes),
             engine_limits(model.model_type, routing, keep),
         )
+
+
+def _refuse_unrepairable(model: MoeModel) -> None:
+    if model.quantisation:
+        name = model.quantisation.name
+        reason = f"would have to quantise its results again, and the source is {name}"
+    elif any(isinstance(part.experts, ExpertList) for part in model.meta_model.parts.values()):
+        reason = f"needs to know the experts' matrices, which {model.model_type}'s own code hides"
+    else:
+        return
+    raise OptionError(f"--repair {reason}. Leave it out; --criterion energy needs no refit.")

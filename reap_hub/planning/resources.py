@@ -19,7 +19,7 @@ from reap_hub.errors import ResourceError
 from reap_hub.evaluation.scoring import chunk_rows
 from reap_hub.paths import user_path
 from reap_hub.planning.pruning_plan import PruningPlan
-from reap_hub.pruning.repair import MAX_TOKENS as REPAIR_TOKENS
+from reap_hub.pruning.recording import MAX_TOKENS as REPAIR_TOKENS
 from reap_hub.recipe import Criterion, Recipe
 
 LIBRARY_BYTES = {"cpu": 520_000_000, "cuda": 2_000_000_000}
@@ -54,7 +54,7 @@ class MemoryEstimate:
         return max(0, self.activation_bytes - self.activation_budget)
 
 
-def estimate(plan: PruningPlan, calibration_tokens: int, question_tokens: int) -> MemoryEstimate:
+def estimate(plan: PruningPlan, calibration_tokens: int, eval_tokens: int) -> MemoryEstimate:
     layout, device, recipe, ranks = (
         plan.layout,
         plan.device,
@@ -65,9 +65,9 @@ def estimate(plan: PruningPlan, calibration_tokens: int, question_tokens: int) -
     streams = getattr(config, "hc_mult", None) or getattr(config, "hc_count", None) or 1
     state_bytes = config.hidden_size * itemsize * streams
     num_pruned = len(plan.sizes) * (len(get_args(Criterion)) if recipe.compare else 1)
-    tokens = calibration_tokens + question_tokens * (1 + num_pruned)
+    tokens = calibration_tokens + eval_tokens * (1 + num_pruned)
     if recipe.repair:
-        # Its lanes, and a record of one layer: six states per token, one of them in float32.
+        # Its runners, and a record of one layer: six states per token, one of them in float32.
         tokens += min(calibration_tokens, REPAIR_TOKENS) * (num_pruned + 4)
     inputs, *others = layout.groups
     assert inputs.name == INPUTS
@@ -80,12 +80,10 @@ def estimate(plan: PruningPlan, calibration_tokens: int, question_tokens: int) -
         for each in plan.sizes
     )
     host = (
-        layout.num_bytes(inputs) * bool(question_tokens)
-        + (4 if recipe.repair else 2) * stored
-        + sliced
+        layout.num_bytes(inputs) * bool(eval_tokens) + (4 if recipe.repair else 2) * stored + sliced
     )
     # The experts' outputs for one batch, and the layer's float32 temporaries with their gaps.
-    batch = min(max(calibration_tokens, question_tokens), max(device.batch_tokens, plan.max_length))
+    batch = min(max(calibration_tokens, eval_tokens), max(device.batch_tokens, plan.max_length))
     slots = min(batch, device.batch_tokens) * plan.model.routing.top_k
     computing = slots * state_bytes * (4 if device.grouped else 1) + batch * config.hidden_size * 90
     computing += max(_converted_bytes(plan, group) for group in others) if tokens else 0
@@ -98,11 +96,11 @@ def estimate(plan: PruningPlan, calibration_tokens: int, question_tokens: int) -
             * batch
             * itemsize
         )
-    if question_tokens:
+    if eval_tokens:
         computing += 14 * config.vocab_size * chunk_rows(device.torch, config.vocab_size)
         # Each pruned model converts its own embeddings and head.
         computing += 2 * num_pruned * _converted_bytes(plan, inputs)
-    on_device = layout.num_bytes(inputs) * (1 + num_pruned * bool(question_tokens)) + stored
+    on_device = layout.num_bytes(inputs) * (1 + num_pruned * bool(eval_tokens)) + stored
     held = HELD_STATES * (1 if device.is_host else PINNED_ROUNDING)
     return MemoryEstimate(
         working_bytes=LIBRARY_BYTES[device.torch.type] + host + computing * device.is_host,
@@ -144,20 +142,21 @@ def upload_bytes(plan: PruningPlan) -> int:
     return sum(min(sum(shards), UPLOAD_SHARDS * max(shards)) for shards in sizes)
 
 
-def memory_shortage(plan: PruningPlan, needs: MemoryEstimate) -> str | None:
+def memory_shortage(plan: PruningPlan, estimate: MemoryEstimate) -> str | None:
     """Why the run does not fit, if it does not."""
-    if needs.working_bytes > needs.limit_bytes:
+    if estimate.working_bytes > estimate.limit_bytes:
         given = plan.recipe.max_memory
         return (
-            f"This run needs {size(needs.working_bytes)} of memory for two layers and one batch, "
-            f"but {size(needs.limit_bytes)} is {'allowed by --max-memory' if given else 'free'}. "
+            f"This run needs {size(estimate.working_bytes)} of memory for two layers and one "
+            f"batch, but {size(estimate.limit_bytes)} is "
+            f"{'allowed by --max-memory' if given else 'free'}. "
             "Give it more, or lower --batch-tokens."
         )
-    if needs.device_bytes:
+    if estimate.device_bytes:
         total = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-        if needs.device_bytes > total:
+        if estimate.device_bytes > total:
             return (
-                f"This run needs {size(needs.device_bytes)} of GPU memory, but "
+                f"This run needs {size(estimate.device_bytes)} of GPU memory, but "
                 f"{plan.device.name} has {size(total)} free. "
                 "Use a larger GPU, or lower --batch-tokens."
             )

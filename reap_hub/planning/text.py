@@ -18,7 +18,7 @@ from reap_hub.evaluation.scoring import LoglikelihoodRequest
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.planning.scores import EarlierScores
 from reap_hub.planning.workspace import Workspace
-from reap_hub.pruning.repair import MAX_TOKENS, TOKENS_PER_ANCHOR
+from reap_hub.pruning.recording import MAX_TOKENS, TOKENS_PER_ANCHOR
 from reap_hub.recipe import WITHHELD, Recipe
 from reap_hub.report.data import DataUse
 from reap_hub.report.layers import FEW_TOKENS, LayerReport
@@ -55,13 +55,13 @@ class RunText:
         return [LoglikelihoodRequest(row.tokens, len(row.tokens) - 1) for row in rows]
 
     @property
-    def task_questions(self) -> list[LoglikelihoodRequest]:
+    def task_requests(self) -> list[LoglikelihoodRequest]:
         return self.tasks.requests if self.tasks else []
 
     @property
     def digest(self) -> str:
         parts = [corpus.digest.encode() for corpus in (self.calibration, self.evaluation) if corpus]
-        parts += [b"%d %b" % (q.num_targets, q.tokens.tobytes()) for q in self.task_questions]
+        parts += [b"%d %b" % (q.num_targets, q.tokens.tobytes()) for q in self.task_requests]
         parts += [
             layer.model_dump_json(include={"statistics"}).encode()
             for layer in self.measured.values()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from reap_hub.checkpoint.reader import Tensors
 from reap_hub.streaming.expert_weights import ExpertWeights
+from reap_hub.streaming.ranks import Ranks
 
-DOWN = "down_proj"
 RIDGE = 20.0
 """The original weights count for this many typical tokens per input dimension.
 
@@ -32,13 +32,16 @@ class Samples:
     """[N, k], times each token's weight in the fit."""
     residual: Tensor
     """[N, H]: what the experts' output should gain, times the same weight. It is used up."""
+    input_gates: Tensor | None = None
+    """[N, k], where the router scales what enters an expert."""
 
 
-def refit(expert_weights: ExpertWeights, samples: Samples) -> list[Tensor]:
+def refit(expert_weights: ExpertWeights, samples: Samples, ranks: Ranks) -> list[Tensor]:
     """What to add to each expert's down projection [in, out].
 
     Experts share tokens, so each in turn fits what those before it have left. Another sweep
     only fits noise, unless the last one halved the error, as in a model's first layer.
+    Each rank has its own samples, and their sums are added up.
     """
     experts = range(expert_weights.num_experts)
     routed = [torch.where((samples.ids == e) & (samples.gates != 0)) for e in experts]
@@ -49,15 +52,14 @@ def refit(expert_weights: ExpertWeights, samples: Samples) -> list[Tensor]:
         for e in experts
     ]
     counts = torch.tensor([min(256, len(tokens)) for tokens, _ in routed])
-    typical = (torch.stack([a.float().square().sum() for a in trials]).cpu() / counts).nanmedian()
+    squares = torch.stack([a.float().square().sum() for a in trials]).cpu()
+    ridge = RIDGE * float((ranks.all_reduce(squares) / ranks.all_reduce(counts)).nanmedian())
     changes = [torch.zeros(trials[0].shape[1], samples.residual.shape[1]) for _ in experts]
     for _ in range(MAX_SWEEPS):
-        error = samples.residual.norm().square()
+        error = ranks.all_reduce(samples.residual.norm().square())
         for expert in experts:
-            changes[expert] += _fit(
-                expert_weights, samples, expert, routed[expert], RIDGE * float(typical)
-            )
-        if not samples.residual.norm().square() < error / 2:
+            changes[expert] += _fit(expert_weights, samples, expert, routed[expert], ridge, ranks)
+        if not ranks.all_reduce(samples.residual.norm().square()) < error / 2:
             break
     return changes
 
@@ -68,10 +70,11 @@ def _fit(
     expert: int,
     routed: tuple[Tensor, ...],
     ridge: float,
+    ranks: Ranks,
 ) -> Tensor:
     """One expert's change, which is also taken off the residual."""
     matrices = _matrices(expert_weights, expert)
-    down = matrices[DOWN].float()
+    down = matrices[expert_weights.experts.down].float()
     tokens, slots = (each.split(CHUNK_ROWS) for each in routed)
     features = [
         _features(expert_weights, matrices, samples, expert, *pair)
@@ -81,6 +84,7 @@ def _fit(
     for rows, a in zip(tokens, features, strict=True):
         gram += a.T @ a
         wanted += a.T @ _padded(samples.residual.index_select(0, rows).to(a), len(a))
+    gram, wanted = ranks.all_reduce(gram), ranks.all_reduce(wanted)
     # First the expert's volume: a single number, which carries over to other text.
     response = gram @ down
     volume = (wanted * down).sum() / ((response + ridge / len(down) * down) * down).sum()
@@ -111,13 +115,18 @@ def _features(
 ) -> Tensor:
     """What enters the expert's down projection, times the gate. Zero rows round the count up."""
     count = len(tokens) + -len(tokens) % 256
+    hidden = samples.hidden.index_select(0, tokens)
+    if samples.input_gates is not None:
+        hidden *= samples.input_gates[tokens, slots, None]
     hidden, gates = (
         _padded(each, count).to(expert_weights.device.torch)
-        for each in (samples.hidden.index_select(0, tokens), samples.gates[tokens, slots, None])
+        for each in (hidden, samples.gates[tokens, slots, None])
     )
     ids = torch.full((count,), expert, device=hidden.device)
     inner = expert_weights.experts.inner(
-        hidden.to(matrices[DOWN].dtype), ids, lambda name, x: x @ matrices[name]
+        hidden.to(matrices[expert_weights.experts.down].dtype),
+        ids,
+        lambda name, x: x @ matrices[name],
     )
     return inner * gates.to(inner)
 

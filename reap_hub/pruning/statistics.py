@@ -7,6 +7,7 @@ from reap_hub.architecture.expert_list import Observe
 from reap_hub.data.corpus import Corpus
 from reap_hub.report.layers import ExpertStatistics
 from reap_hub.streaming.batches import Batch
+from reap_hub.streaming.ranks import Ranks
 
 
 class Collector:
@@ -35,9 +36,10 @@ class Collector:
 
         return observe
 
-    def result(self) -> tuple[ExpertStatistics, ...]:
-        """One record per source, to the seven digits that the report keeps."""
-        table = torch.cat([self.sums, self.maxima[:, None]], dim=1)
+    def result(self, ranks: Ranks) -> tuple[ExpertStatistics, ...]:
+        """Of all ranks: one record per source, to the seven digits that the report keeps."""
+        maxima = ranks.all_reduce(self.maxima, torch.distributed.ReduceOp.MAX)
+        table = torch.cat([ranks.all_reduce(self.sums), maxima[:, None]], dim=1)
         records = []
         for tokens, *sums in table.view(-1, self._num_experts, 5).mT.tolist():
             weighted, energy, norm, peak = (tuple(float(f"{x:.7g}") for x in row) for row in sums)

@@ -10,8 +10,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils._runtime import is_xet_available
 
-from reap_hub.checkpoint.hub_hashes import xet_hash
-from reap_hub.publishing import disk
+from reap_hub.checkpoint.hub_hashes import sha256_of, xet_hash
 from reap_hub.publishing.manifest import (
     Manifest,
     StagedFile,
@@ -103,7 +102,7 @@ class StagingBranch:
 
     def download(self, name: str, folder: Path) -> None:
         path = self._repo.download(name, self.head, folder)
-        if disk.sha256_of(path) != self.manifest[name].sha256:
+        if sha256_of(path) != self.manifest[name].sha256:
             raise damaged(name)
 
     def checked_tree(self, sizes: Mapping[str, int]) -> Tree:

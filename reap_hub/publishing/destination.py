@@ -78,6 +78,10 @@ class Destination(ABC):
         """
 
     @abstractmethod
+    def clean_up(self, key: str) -> None:
+        """Remove the staging of a model that is published. The end of `open` does it too."""
+
+    @abstractmethod
     def discard(self) -> None:
         """Count nothing as staged that is so far."""
 

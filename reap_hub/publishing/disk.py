@@ -1,7 +1,6 @@
 """Local files that survive a crash, and the lock that keeps two runs apart."""
 
 import errno
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -99,8 +98,3 @@ def write_draft(path: Path, content: bytes) -> Path:
     draft.write_bytes(content)
     sync(draft)
     return draft
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -3,11 +3,13 @@
 import hashlib
 import os
 import shutil
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from reap_hub.checkpoint.hub_hashes import sha256_of
 from reap_hub.checkpoint.hub_source import local_home
 from reap_hub.checkpoint.source import FolderSource, Source
 from reap_hub.errors import TargetError
@@ -47,11 +49,12 @@ class FolderDestination(Destination):
         self._manifest: Manifest = {}
         self._live: tuple[str, ...] = ()
         self._hashed_at: dict[str, int] = {}
+        self._adding = threading.Lock()
 
     @contextmanager
     def open(self, key: str) -> Iterator[None]:
         self._key = key
-        self._published: Swap | None = None
+        self._published = False
         self._files = staged_files(self.folder, key)
         self._manifest_file = self._staging / key / "manifest.json"
         with disk.writing_to(self.folder):
@@ -66,8 +69,7 @@ class FolderDestination(Destination):
                 try:
                     yield
                     if self._published:
-                        with disk.writing_to(self.folder):
-                            self._published.clean_up(self.folder)
+                        self.clean_up(key)
                 finally:
                     shutil.rmtree(self._partial, ignore_errors=True)
         finally:
@@ -96,11 +98,12 @@ class FolderDestination(Destination):
             path = self._partial / name
             file = StagedFile(size=path.stat().st_size, sha256=sha256)
             disk.sync(path)
-            if self._manifest.get(name, file) != file:
-                self._unstage([name])
-            self._hashed_at[name] = path.stat().st_mtime_ns
-            disk.move(path, self._files / name)
-            self._save(self._manifest | {name: file})
+            with self._adding:
+                if self._manifest.get(name, file) != file:
+                    self._unstage([name])
+                self._hashed_at[name] = path.stat().st_mtime_ns
+                disk.move(path, self._files / name)
+                self._save(self._manifest | {name: file})
 
     def add_bytes(self, name: str, content: bytes) -> None:
         with disk.writing_to(self.folder):
@@ -109,6 +112,13 @@ class FolderDestination(Destination):
 
     def flush(self) -> None:
         """Files are staged as they are added."""
+
+    def clean_up(self, key: str) -> None:
+        with disk.writing_to(self.folder):
+            if (swap := Swap.under_way(self.folder)) and swap.key == key:
+                swap.clean_up(self.folder)
+        with suppress(TargetError), disk.locked(self._staging, self.name):
+            pass  # Unless this run holds it, that removes a killed run's lock.
 
     def discard(self) -> None:
         with disk.writing_to(self.folder):
@@ -124,7 +134,7 @@ class FolderDestination(Destination):
             self._check_hashes(list(sizes))
             swap = Swap.begin(self.folder, self._key, sizes, self._leaving(sizes, self._has_hash))
             swap.carry_out(self.folder)
-        self._published = swap
+        self._published = True
         return Publication(str(self.folder))
 
     def _refuse_dangerous_folder(self) -> None:
@@ -186,7 +196,7 @@ class FolderDestination(Destination):
         return (self.folder / name).stat().st_size == self._copied.get(name)
 
     def _has_hash(self, name: str) -> bool:
-        return disk.sha256_of(self.folder / name) == self._manifest[name].sha256
+        return sha256_of(self.folder / name) == self._manifest[name].sha256
 
     def _load(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
@@ -211,7 +221,7 @@ class FolderDestination(Destination):
             # What this run has hashed itself is read again only if it was touched since.
             return path.is_file() and (
                 path.stat().st_mtime_ns == self._hashed_at.get(name)
-                or disk.sha256_of(path) == self._manifest[name].sha256
+                or sha256_of(path) == self._manifest[name].sha256
             )
 
         with ThreadPoolExecutor(4) as pool:

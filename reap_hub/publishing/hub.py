@@ -18,8 +18,10 @@ from reap_hub.publishing.history import refuse_foreign_history
 from reap_hub.publishing.overwrite import old_model, refuse_to_replace
 from reap_hub.publishing.repo import MAIN, HubRepo, Tree, operations_between, staging_branch
 from reap_hub.publishing.review import Proposal, close_superseded, propose
-from reap_hub.publishing.uploads import UploadQueue
 from reap_hub.report.report import CARD_FILE, RUN_FILES
+from reap_hub.worker import BoundedWorker
+
+MAX_FILES_PER_COMMIT = 64
 
 
 class HubDestination(Destination):
@@ -51,6 +53,8 @@ class HubDestination(Destination):
         self._small: dict[str, bytes] = {}
         self._unsent: dict[str, bytes] = {}
         self._sending = threading.Lock()
+        self._on_disk: list[PendingFile] = []
+        self._largest = 0
         self._refuse_source(self.name)
         home = self._work_dir / f"upload-{self.name.casefold().replace('/', '--')}"
         self._scratch = home / "files"
@@ -61,15 +65,15 @@ class HubDestination(Destination):
                     self._scratch.mkdir()
                 self._base = self._claim_repo()
                 self._branch = StagingBranch(self._repo, key, base=self._base)
-                self._queue = UploadQueue(self._branch.commit)
+                self._uploads = BoundedWorker("upload", MAX_FILES_PER_COMMIT)
                 try:
                     yield
                     self.flush()
                     if self._published:
-                        self._repo.delete_branch(staging_branch(key))
+                        self.clean_up(key)
                 finally:
                     self._repo.stop.set()
-                    self._queue.close()
+                    self._uploads.close(0)
             finally:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
@@ -89,7 +93,12 @@ class HubDestination(Destination):
             yield Path(folder)
 
     def reserve(self, name: str) -> Path:
-        self._queue.wait_for_room(self._reserved)
+        def has_room() -> bool:
+            """For one more file as large as any so far, with under three such on the disk."""
+            waiting = sum(file.size for file in list(self._on_disk))
+            return waiting < (2 - len(self._reserved)) * self._largest
+
+        self._uploads.wait_until(has_room)
         self._reserved[name] = self._new_path(name)
         return self._reserved[name]
 
@@ -99,7 +108,7 @@ class HubDestination(Destination):
         del self._reserved[name]
 
     def add_bytes(self, name: str, content: bytes) -> None:
-        self._queue.raise_failure()
+        self._uploads.wait_until(lambda: True)
         with self._sending:
             staged = None if name in self._small else self._branch.manifest.get(name)
             if staged is None or staged.sha256 != hashlib.sha256(content).hexdigest():
@@ -108,7 +117,10 @@ class HubDestination(Destination):
 
     def flush(self) -> None:
         self._send()
-        self._queue.drain()
+        self._uploads.drain()
+
+    def clean_up(self, key: str) -> None:
+        self._repo.delete_branch(staging_branch(key))
 
     def discard(self) -> None:
         self.flush()
@@ -162,8 +174,19 @@ class HubDestination(Destination):
                 path.write_bytes(content)
                 digest = hashlib.sha256(content).hexdigest()
                 small.append(PendingFile(name, path, len(content), digest))
-            self._queue.put([*small, *large])
+            self._on_disk += [*small, *large]
+            self._largest = max([self._largest, *(file.size for file in (*small, *large))])
             self._unsent = {}
+        for _ in range(0, len(small) + len(large), MAX_FILES_PER_COMMIT):
+            self._uploads.submit(self._upload)
+
+    def _upload(self) -> None:
+        """Files are committed in the order they came. Those that waited share a commit."""
+        if files := self._on_disk[:MAX_FILES_PER_COMMIT]:
+            self._branch.commit({file.name: file for file in files}.values())
+            for file in files:
+                file.path.unlink()
+            del self._on_disk[: len(files)]
 
     def _new_path(self, name: str) -> Path:
         """Never the path of an earlier version, which may still be uploading."""

@@ -38,6 +38,11 @@ class Evaluation(Record):
         """The source whose perplexity rose most. The overall rise is never larger."""
         return max(self.sources, key=lambda source: source.increase)
 
+    def renamed(self, names: list[str]) -> "Evaluation":
+        pairs = zip(self.sources, names, strict=True)
+        sources = tuple(source.model_copy(update={"name": name}) for source, name in pairs)
+        return Evaluation(overall=self.overall, sources=sources)
+
 
 class TaskResult(Record):
     """One metric of one lm-evaluation-harness task."""

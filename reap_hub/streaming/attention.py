@@ -5,11 +5,13 @@ bfloat16 here, as in transformers' eager attention, so only calibration takes th
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from reap_hub.architecture import internals
 from reap_hub.streaming.paused_forward import PausedForward
 
 SCORES_PER_STEP = 1 << 21
@@ -17,7 +19,11 @@ SCORES_PER_STEP = 1 << 21
 _IRRELEVANT = {"position_ids", "use_cache", "sliding_window"}
 
 
-def attend(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+def fast_cpu_attention() -> AbstractContextManager[None]:
+    return internals.wrapped_sdpa(_attend)
+
+
+def _attend(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for transformers' `sdpa` function, and leaves every special case to it."""
     options = {name: value for name, value in kwargs.items() if name not in _IRRELEVANT}
     scaling = options.pop("scaling", None)

@@ -19,6 +19,10 @@ class Batch:
     """[rows, length]"""
     lengths: Tensor
 
+    def blank(self) -> "Batch":
+        """One row that is all padding, and counts for nothing."""
+        return Batch((), self.tokens[:1], torch.zeros_like(self.lengths[:1]))
+
 
 def make_batches(
     rows: Sequence[NDArray[np.int32]], max_tokens: int, only: Sequence[int] | None = None

@@ -1,8 +1,9 @@
 """The tensors that a paused forward pass holds, found in the local variables of its frames."""
 
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
@@ -14,49 +15,44 @@ from transformers import PreTrainedConfig
 from reap_hub.streaming.paused_forward import PausedForward
 
 
-@dataclass(frozen=True)
-class Held:
-    storages: list[UntypedStorage]
-    versions: list[int]
-    """Of each storage. Writing to it in place raises this."""
-    signature: list[str]
+@dataclass
+class FrameTensors:
+    storages: dict[str, UntypedStorage] = field(default_factory=dict)
+    """By the first path that leads to each, such as `forward.hidden_states`."""
+    versions: dict[str, int] = field(default_factory=dict)
+    """Writing to a storage through its tensor raises this."""
+    signature: list[str] = field(default_factory=list)
     """Equal for two passes whose storages can stand in for one another."""
 
 
-def find_held(flight: PausedForward, shared: Container[int]) -> Held:
-    """`shared` has the addresses of storages that are the model's, and not the batch's.
-
-    It must be current: the memory of a layer that was unloaded may hold activations by now.
-    """
-    held = Held([], [], [])
-    indices: dict[int, int] = {}
+def frame_tensors(paused: PausedForward) -> FrameTensors:
+    found = FrameTensors()
+    paths: dict[int, str] = {}
     seen: set[int] = set()
-    values = [("last", flight.last_output)]
-    for frame in _frames(flight):
-        values += sorted(frame.f_locals.items())
-    for path, value in (leaf for name, root in values for leaf in _leaves(name, root, seen)):
+    roots = [("last", paused.last_output)]
+    for depth, frame in enumerate(_frames(paused)):
+        roots += [(f"{depth}.{name}", value) for name, value in sorted(frame.f_locals.items())]
+    for path, value in (leaf for name, root in roots for leaf in _leaves(name, root, seen)):
         if not isinstance(value, Tensor):
-            held.signature.append(f"{path}={value}")
+            found.signature.append(f"{path}={value}")
             continue
         storage = value.untyped_storage()
-        if value.is_meta or not storage.nbytes() or storage.data_ptr() in shared:
-            held.signature.append(path)
+        if value.is_meta or not storage.nbytes() or isinstance(value, torch.nn.Parameter):
+            found.signature.append(path)
             continue
-        index = indices.setdefault(storage.data_ptr(), len(indices))
-        if index == len(held.storages):
-            held.storages.append(storage)
-            held.versions.append(value._version)
+        if (first := paths.setdefault(storage.data_ptr(), path)) == path:
+            found.storages[path], found.versions[path] = storage, value._version
         view = (value.dtype, *value.shape, *value.stride(), value.storage_offset())
-        held.signature.append(f"{path}:{index},{storage.nbytes()},{view}")
-    return held
+        found.signature.append(f"{path}:{first},{storage.nbytes()},{view}")
+    return found
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _frames(flight: PausedForward) -> Iterator[FrameType]:
-    frame = flight.gr_frame
+def _frames(paused: PausedForward) -> Iterator[FrameType]:
+    frame = paused.gr_frame
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -83,4 +79,8 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     ours = type(value).__module__.startswith("reap_hub.")
     if ours or callable(value) or isinstance(value, PreTrainedConfig | ModuleType):
         return []
-    return list(getattr(value, "__dict__", {}).items())
+    children = list(getattr(value, "__dict__", {}).items())
+    for name in getattr(type(value), "__slots__", ()):
+        with suppress(AttributeError):
+            children.append((name, getattr(value, name)))
+    return children

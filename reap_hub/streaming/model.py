@@ -1,7 +1,7 @@
 """A model whose parts hold weights only while they run."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,9 @@ from reap_hub.architecture.meta_model import HEAD, INPUTS, MetaModel, Part
 from reap_hub.architecture.names import is_within
 from reap_hub.checkpoint.reader import Tensors
 from reap_hub.errors import ModelError
-from reap_hub.streaming.attention import attend
+from reap_hub.heap import return_free_memory
 from reap_hub.streaming.batches import Batch
+from reap_hub.streaming.derived_tensors import assign, make_derived_tensors, tensor_at
 from reap_hub.streaming.device import Device
 from reap_hub.streaming.expert_weights import ExpertWeights, decode
 from reap_hub.streaming.moe_forward import moe_forward
@@ -35,16 +36,17 @@ class StreamedModel:
         self.meta_model, self.device = meta_model, device
         self.expert_weights: ExpertWeights | None = None
         self._inputs: Tensors = {}
-        internals.wrap_sdpa(attend)
         owners = [meta_model.model, *([meta_model.mtp] if meta_model.mtp else [])]
         self._dtypes = {
             owner: internals.parameter_dtypes(owner, meta_model.dtype) for owner in owners
         }
+        parts = list(meta_model.parts.values())
         for owner in owners:
-            self._make_derived_tensors(owner)
-        for part in meta_model.parts.values():
-            if part.kind in ("layer", "mtp"):
-                self._take_over(part)
+            stored = {c.target for part in parts if part.owner is owner for c in part.conversions}
+            make_derived_tensors(meta_model, owner, stored, device.torch)
+        last = [part for part in parts if part.kind == "layer"][-1]
+        for part in (part for part in parts if part.kind in ("layer", "mtp")):
+            self._take_over(part, is_last=part is last)
         # The head's sibling that holds the layers.
         depth = meta_model.head.count(".") + 1
         self._backbone = meta_model.model.get_submodule(
@@ -71,14 +73,15 @@ class StreamedModel:
                 if one in loaded and not meta_model.is_in_tower(other):
                     loaded.setdefault(other, loaded[one])
         for target, tensor in loaded.items():
-            _assign(part.owner, target, tensor)
+            assign(part.owner, target, tensor)
         if part.experts and part.experts.matrices:
             self.expert_weights = ExpertWeights(meta_model, part, tensors, self.device)
         return list(loaded)
 
     @contextmanager
     def loaded(self, name: str, tensors: Tensors) -> Iterator[None]:
-        owner, targets = self.meta_model.parts[name].owner, self.load(name, tensors)
+        """The inputs and the head stay loaded afterwards."""
+        part, targets = self.meta_model.parts[name], self.load(name, tensors)
         del tensors
         try:
             yield
@@ -86,8 +89,9 @@ class StreamedModel:
             self.expert_weights = None
             for target in targets:
                 # A norm that all MTP layers share is loaded with the first of them, and stays.
-                if name == HEAD or is_within(target, self.meta_model.parts[name].path):
-                    _assign(owner, target, torch.empty_like(_get(owner, target), device="meta"))
+                if part.path and is_within(target, part.path):
+                    blank = torch.empty_like(tensor_at(part.owner, target), device="meta")
+                    assign(part.owner, target, blank)
 
     def drop_embeddings(self) -> None:
         """Once all batches have started, only logits and MTP layers may need them again."""
@@ -98,33 +102,33 @@ class StreamedModel:
             for name, parameter in list(model.named_parameters()):
                 is_table = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
                 if (is_table and len(parameter) == vocabulary) or name in self.meta_model.tied:
-                    _assign(model, name, torch.empty_like(parameter, device="meta"))
+                    assign(model, name, torch.empty_like(parameter, device="meta"))
+        return_free_memory()
 
-    def forward(self, batch: Batch, *, to_head: bool) -> Any:
-        """Runs within a flight. Either ends before the head, or goes through the MTP layers."""
-        flight = PausedForward.current()
-        flight.calibrates = not to_head
+    def forward(self, batch: Batch, through: str) -> Any:
+        """Runs within a paused forward, up to the end of the layers, the MTP layers or the head."""
+        paused = PausedForward.current()
+        paused.calibrates = through != HEAD
         tokens = batch.tokens.to(self.device.torch, copy=True)
-        flight.set_lengths(batch.lengths, tokens)
+        paused.set_lengths(batch.lengths, tokens)
         try:
             self.meta_model.model(input_ids=tokens, use_cache=False)
         except _Finished as finished:
             output = finished.args[0]
-        if to_head:
-            flight.wait_for(HEAD)
+        if through == HEAD:
+            paused.wait_for(HEAD, hidden_states(output))
             return output
-        if mtp := self.meta_model.mtp:
+        if through == "mtp" and (mtp := self.meta_model.mtp):
             # A model with several residual streams hands them over before it mixes them.
             streams = hasattr(mtp.layers[0], "hyper_connection_mixer")
-            hidden = flight.last_output if streams else hidden_states(output)
+            hidden = paused.last_output if streams else hidden_states(output)
             del output
-            # A config that transformers cannot run these layers with leaves them unscored.
-            with suppress(LookupError, TypeError, AttributeError):
-                positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-                for depth in range(1, len(mtp.layers) + 1):
-                    flight.set_lengths(batch.lengths - depth, tokens)
-                    ahead = tokens.roll(-depth, dims=1)
-                    hidden = mtp.forward_layer(depth - 1, hidden, positions + depth, None, ahead)
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+            for depth in range(1, len(mtp.layers) + 1):
+                paused.set_lengths(batch.lengths - depth, tokens)
+                arguments = (hidden, positions + depth, None, tokens.roll(-depth, dims=1))
+                run = partial(mtp.forward_layer, depth - 1, *arguments)
+                hidden = paused.run_layer(f"mtp.layers.{depth - 1}", run, hidden)
         return None
 
     def logits(self, output: Any, hidden: Tensor) -> Tensor:
@@ -145,41 +149,18 @@ class StreamedModel:
             del self._backbone.forward
         return logits
 
-    def own_storages(self) -> set[int]:
-        """The addresses of tensors that the modules hold, and all batches share."""
-        return {
-            value.untyped_storage().data_ptr()
-            for owner in self._dtypes
-            for module in owner.modules()
-            for values in (module._parameters, module._buffers, vars(module))
-            for value in values.values()
-            if isinstance(value, Tensor) and not value.is_meta
-        }
-
-    def _make_derived_tensors(self, owner: Any) -> None:
-        """Rotary tables and the like, which follow from the config and are not stored."""
-        derived = [
-            name
-            for name, buffer in owner.named_buffers(remove_duplicate=False)
-            if buffer.is_meta and not self.meta_model.is_in_tower(name)
-            if name not in self._dtypes[owner] or internals.may_be_missing(owner, name)
-        ]
-        for name in derived:
-            _assign(owner, name, torch.empty_like(_get(owner, name), device=self.device.torch))
-        internals.initialise(owner, {name.rpartition(".")[0] for name in derived})
-
-    def _take_over(self, part: Part) -> None:
-        *_, last = (other for other in self.meta_model.parts.values() if other.kind == "layer")
+    def _take_over(self, part: Part, *, is_last: bool) -> None:
         run_layer = part.module.forward
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            flight = PausedForward.current()
-            output = flight.run_layer(part.name, partial(run_layer, *args, **kwargs))
-            if part is last and self.meta_model.mtp:
-                flight.last_output = output
+            paused, hidden = PausedForward.current(), (*args, *kwargs.values())[0]
+            output = paused.run_layer(part.name, partial(run_layer, *args, **kwargs), hidden)
+            if is_last and self.meta_model.mtp:
+                paused.last_output = output
             return output
 
-        part.module.forward = forward
+        if part.kind == "layer":
+            part.module.forward = forward
         if isinstance(part.experts, ExpertList):
             part.experts.watch(self._observer)
         elif part.experts:
@@ -190,8 +171,8 @@ class StreamedModel:
             raise _Finished(output)
 
     def _observer(self) -> Observe | None:
-        flight = PausedForward.current()
-        if (observe := flight.observe) is None:
+        paused = PausedForward.current()
+        if (observe := paused.observe) is None:
             return None
         return lambda ids, gates, norms: observe(ids, _without_padding(gates), norms)
 
@@ -199,7 +180,7 @@ class StreamedModel:
         self, hidden: Tensor, ids: Tensor, gates: Tensor, gate_input: bool = False
     ) -> Tensor:
         assert self.expert_weights
-        flight = PausedForward.current()
+        paused = PausedForward.current()
         inputs, gates = (gates, torch.ones_like(gates)) if gate_input else (None, gates)
         gates = _without_padding(gates)
         size = self.device.batch_tokens
@@ -215,13 +196,13 @@ class StreamedModel:
         ]
         mixed, norms = chunks[0] if len(chunks) == 1 else map(torch.cat, zip(*chunks, strict=True))
         mixed = mixed.to(hidden.dtype)
-        if flight.observe:
-            flight.observe(ids, gates, norms)
-        if flight.tap:
-            mixed = torch.zeros_like(mixed) if flight.tap.muted else mixed
-            flight.tap.record(
-                flight.real, {"hidden": hidden, "ids": ids, "gates": gates, "mixed": mixed}
-            )
+        if paused.observe:
+            paused.observe(ids, gates, norms)
+        if paused.hook:
+            mixed = torch.zeros_like(mixed) if paused.hook.muted else mixed
+            values = {"hidden": hidden, "ids": ids, "gates": gates, "mixed": mixed}
+            values |= {} if inputs is None else {"input_gates": inputs}
+            paused.hook.record(paused.real, values)
         return mixed
 
 
@@ -230,18 +211,3 @@ def _without_padding(gates: Tensor) -> Tensor:
     if len(gates) != len(real):
         raise ModelError(f"The experts were given {len(gates)} rows for {len(real)} tokens.")
     return torch.where(real[:, None], gates, 0)
-
-
-def _get(owner: nn.Module, name: str) -> Tensor:
-    path, _, attribute = name.rpartition(".")
-    tensor: Tensor = getattr(owner.get_submodule(path), attribute)
-    return tensor
-
-
-def _assign(owner: nn.Module, name: str, tensor: Tensor) -> None:
-    path, _, attribute = name.rpartition(".")
-    module = owner.get_submodule(path)
-    if attribute in module._parameters:
-        module._parameters[attribute] = nn.Parameter(tensor, requires_grad=False)
-    else:
-        module._buffers[attribute] = tensor

@@ -42,7 +42,7 @@ def moe_forward(
     )  # One size, so that it is recycled.
     outputs = empty((capacity, hidden.shape[1]), hidden.dtype, hidden.device)[: len(slots)]
     norms = torch.empty(len(slots), device=hidden.device)
-    outputs[-1], norms[-1] = 0, 0
+    outputs[-1:], norms[-1:] = 0, 0
     for rows, project in (
         _grouped(expert_weights, ends, num_slots)
         if expert_weights.device.grouped

@@ -1,4 +1,4 @@
-"""One batch on its way through the model: a forward pass that can pause between layers."""
+"""One batch's forward pass, which pauses before each layer."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from greenlet import getcurrent, greenlet
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_map_only
 
 from reap_hub.architecture.expert_list import Observe
 from reap_hub.architecture.experts import hidden_states
+
+CHECKSUM_VALUES = 64
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,8 @@ class LayerHook:
     """Looks into one run of a layer."""
 
     record: Callable[[Tensor, dict[str, Tensor]], None]
-    """Takes the mask of real tokens, and the experts' `hidden`, `ids`, `gates` and `mixed`, or the
-    layer's `output`."""
+    """Takes the mask of real tokens, and the experts' `hidden`, `ids`, `gates`, `mixed` and any
+    `input_gates`, or the layer's `output`."""
     muted: bool = False
     """Whether the experts answer with zeros."""
 
@@ -31,21 +33,21 @@ class PausedForward(greenlet):
         """The layers in `skipped` do not run, and answer with blank tensors shaped as `outline`."""
         super().__init__(forward)
         self.waiting_for: str | None = None
-        """The part that must be loaded before the flight can go on."""
+        """The part that must be loaded before the pass can go on."""
         self.real = torch.empty(0)
         """[tokens]: false for padding."""
         self.observe: Observe | None = None
-        self.tap: LayerHook | None = None
-        self.rehearses = False
-        """Whether to stay before the layer after running it."""
+        self.hook: LayerHook | None = None
         self.calibrates = False
         """Whether only statistics are taken from it, and no logits."""
         self.outline = outline
         """What the last layer returned, on the meta device."""
         self.checksum = torch.zeros(())
-        """Finite if the last layer's output was."""
+        """The extremes of the last layer's output, and some of its values."""
         self.last_output: Any = None
-        self._skipped = skipped
+        self.hidden: UntypedStorage | None = None
+        """Of the hidden state that the awaited layer will take."""
+        self._skipped, self._is_trial = skipped, False
 
     @staticmethod
     def is_running() -> bool:
@@ -53,45 +55,44 @@ class PausedForward(greenlet):
 
     @staticmethod
     def current() -> "PausedForward":
-        flight = getcurrent()
-        assert isinstance(flight, PausedForward)
-        return flight
+        paused = getcurrent()
+        assert isinstance(paused, PausedForward)
+        return paused
 
     def set_lengths(self, lengths: Tensor, tokens: Tensor) -> None:
         self.real = (torch.arange(tokens.shape[1]) < lengths[:, None]).flatten().to(tokens.device)
 
     def resume(
-        self,
-        observe: Observe | None = None,
-        tap: LayerHook | None = None,
-        *,
-        rehearse: bool = False,
+        self, observe: Observe | None = None, hook: LayerHook | None = None, *, trial: bool = False
     ) -> Any:
-        """Run until the next pause. Returns the forward's result once it has ended."""
-        self.waiting_for, self.observe, self.tap, self.rehearses = None, observe, tap, rehearse
+        """Run to the next pause, or in a `trial` to the same one. Gives the result at the end."""
+        self.waiting_for, self.observe, self.hook, self._is_trial = None, observe, hook, trial
         try:
             return self.switch()
         finally:
-            self.observe = self.tap = None
+            self.observe = self.hook = None
 
-    def wait_for(self, part: str) -> None:
-        self.waiting_for = part
+    def wait_for(self, part: str, hidden: Tensor) -> None:
+        self.waiting_for, self.hidden = part, hidden.untyped_storage()
         assert self.parent is not None
         self.parent.switch()
+        self.hidden = None
 
-    def run_layer(self, name: str, run: Callable[[], Any]) -> Any:
+    def run_layer(self, name: str, run: Callable[[], Any], hidden: Tensor) -> Any:
         if name in self._skipped:
             return tree_map_only(Tensor, lambda t: _blank(t, self.real.device), self.outline)
         while True:
-            self.wait_for(name)
+            self.wait_for(name, hidden)
             output = run()
-            if self.tap:
-                self.tap.record(self.real, {"output": hidden_states(output)})
-            if not self.rehearses:
+            if self.hook:
+                self.hook.record(self.real, {"output": hidden_states(output)})
+            if not self._is_trial:
                 break
             del output
         self.outline = tree_map_only(Tensor, lambda t: _blank(t, torch.device("meta")), output)
-        self.checksum = torch.stack(hidden_states(output).aminmax())
+        values = hidden_states(output).flatten()
+        step = len(values) // CHECKSUM_VALUES | 1
+        self.checksum = torch.cat([torch.stack(values.aminmax()), values[::step]]).float()
         return output
 
 

@@ -1,7 +1,7 @@
 """The processes that `torchrun` started. Alone, each operation is the identity."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,7 +20,7 @@ PATIENCE = timedelta(hours=6)
 
 @dataclass(frozen=True)
 class Ranks:
-    """The leader reads, writes and decides. All ranks compute, each on its share of the batches."""
+    """The leader reads, writes and decides. All ranks compute, each on its shard of the batches."""
 
     rank: int = 0
     size: int = 1
@@ -50,8 +50,9 @@ class Ranks:
         finally:
             distributed.destroy_process_group()
 
-    def shard(self, items: Sequence[T]) -> Sequence[T]:
-        return items[self.rank :: self.size]
+    def shard(self, items: list[T], blank: Callable[[T], T]) -> list[T]:
+        """A rank that would get none gets a blank one, so that all ranks take the same steps."""
+        return items[self.rank :: self.size] or [blank(item) for item in items[-1:]]
 
     def broadcast(self, value: Any) -> Any:
         box = [value]
@@ -62,12 +63,11 @@ class Ranks:
         self._exchange(distributed.broadcast, tensor, src=0)
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = distributed.ReduceOp.SUM) -> torch.Tensor:
-        tensor = tensor.cpu()
-        self._exchange(distributed.all_reduce, tensor, op=op)
-        return tensor
-
-    def largest(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.all_reduce(tensor, distributed.ReduceOp.MAX)
+        if self.size == 1:
+            return tensor
+        on_host = tensor.cpu().contiguous()
+        self._exchange(distributed.all_reduce, on_host, op=op)
+        return on_host.to(tensor.device)
 
     def all_agree(self, value: Any) -> bool:
         values = [value] * self.size

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from reap_hub.architecture.expert_list import Observe
+from reap_hub.architecture.meta_model import HEAD, INPUTS
 from reap_hub.checkpoint.memory import memory_of
 from reap_hub.errors import ModelError
 from reap_hub.streaming.batches import Batch
-from reap_hub.streaming.frame_tensors import Held, bytes_of, find_held
+from reap_hub.streaming.frame_tensors import bytes_of, frame_tensors
 from reap_hub.streaming.model import StreamedModel
 from reap_hub.streaming.offloader import ActivationOffloader
+from reap_hub.streaming.ownership import Ownership
 from reap_hub.streaming.paused_forward import LayerHook, PausedForward
 
 
@@ -23,125 +25,163 @@ class LayerwiseRunner:
         self,
         model: StreamedModel,
         batches: Sequence[Batch],
-        parking: ActivationOffloader,
-        *,
-        to_head: bool,
+        offloader: ActivationOffloader,
+        through: str,
     ) -> None:
-        self.model, self.batches, self._parking, self._to_head = model, batches, parking, to_head
-        self._flights: list[PausedForward] = []
-        self._shared: set[int] = set()
+        """`through` is the last kind of part that the batches pass: layer, mtp or head."""
+        self.model, self.batches, self._offloader, self._through = (
+            model,
+            batches,
+            offloader,
+            through,
+        )
+        self._forwards: list[PausedForward] = []
+        self.waiting_for: str | None = INPUTS
+        """The part that the batches need next. None after the end."""
+        self.last_part: str | None = None
 
-    @property
-    def waiting_for(self) -> str | None:
-        """The part that the batches need next. None before the start and after the end."""
-        return self._flights[0].waiting_for if self._flights else None
+    def waits_for(self, part: str | None) -> bool:
+        return part is not None and part == self.waiting_for
+
+    def passes(self, part: str | None) -> bool:
+        return bool(part) and self.model.meta_model.parts[str(part)].kind in (
+            "layer",
+            self._through,
+        )
+
+    def with_first_batch(self) -> "LayerwiseRunner":
+        return LayerwiseRunner(self.model, self.batches[:1], self._offloader, self._through)
 
     def start(self) -> None:
         """Run up to the first layer."""
-        self._shared = self.model.own_storages()
+        self.close()
+        ownership = self._first_evidence()
         for batch in self.batches:
-            self._settle(self._launch(batch))
+            self._offload(self._launch(batch), batch, ownership)
+        self.waiting_for = self._forwards[0].waiting_for
 
     def advance(
         self,
         observer: Callable[[Batch], Observe | None] | None = None,
-        taps: Callable[[int], LayerHook | None] | None = None,
+        hooks: Callable[[int], LayerHook | None] | None = None,
     ) -> None:
         """Run every batch through the layer that it waits for, which must be loaded."""
-        name = self.waiting_for
-        self._shared = self.model.own_storages()
-        for number, flight in enumerate(self._restored()):
-            flight.resume(
-                observer(self.batches[number]) if observer else None, taps(number) if taps else None
-            )
-            self._settle(flight)
-        if not torch.stack([flight.checksum.float() for flight in self._flights]).isfinite().all():
+        if (part := self.waiting_for) in (INPUTS, HEAD):
+            return  # Those stay loaded, for `start` and `outputs`.
+        ownership = Ownership()
+        for number, (paused, batch) in enumerate(zip(self._restored(), self.batches, strict=True)):
+            paused.resume(observer(batch) if observer else None, hooks(number) if hooks else None)
+            self._offload(paused, batch, ownership)
+        self.waiting_for, self.last_part = self._forwards[0].waiting_for, part
+        if not torch.cat([paused.checksum for paused in self._forwards]).isfinite().all():
             raise ModelError(
-                f"The activations are NaN or infinite after {name}. Its weights are damaged, or "
+                f"The activations are NaN or infinite after {part}. Its weights are damaged, or "
                 f"overflow {self.model.meta_model.dtype}. Use another revision of the source."
             )
 
-    def rehearse(self, taps: Mapping[int, LayerHook | None]) -> None:
+    def trial_forward(self, hooks: Mapping[int, LayerHook | None]) -> None:
         """Run these batches through the layer that they wait for, and leave them waiting for it."""
-        self._shared = self.model.own_storages()
-        for number, tap in taps.items():
-            self._parking.restore(flight := self._flights[number])
-            flight.resume(tap=tap, rehearse=True)
-            self._settle(flight)
+        for number, hook in hooks.items():
+            self._offloader.restore(paused := self._forwards[number])
+            paused.resume(hook=hook, trial=True)
+            self._offload(paused, self.batches[number], Ownership())
+
+    def can_run(self) -> bool:
+        """Try the awaited layer on one batch. Some configs do not fit transformers' MTP layers."""
+        try:
+            self.trial_forward({0: None})
+        except (LookupError, TypeError, AttributeError):
+            return False
+        return True
+
+    def checksum(self) -> list[float]:
+        """Of the first batch after the last layer."""
+        return self._forwards[0].checksum.tolist()
 
     def outputs(self) -> Iterator[Any]:
-        """End each flight, and give its backbone's output."""
-        for flight in self._restored():
-            yield flight.resume()
-            self._parking.release(flight)
+        """End each forward pass, and give its backbone's output."""
+        for paused in self._restored():
+            yield paused.resume()
+            self._offloader.release(paused)
 
     def close(self) -> None:
-        """A paused flight is in a cycle that the garbage collector cannot see through."""
-        while self._flights:
-            flight = self._flights.pop()
-            self._parking.release(flight)
-            flight.throw()
+        """A paused greenlet is in a cycle that the garbage collector cannot see through."""
+        self.waiting_for = None
+        while self._forwards:
+            self._end(self._forwards.pop())
 
     def save(self, folder: Path) -> Iterator[Path]:
         """Write what each paused batch holds, and give each file's path."""
-        self._shared = self.model.own_storages()
-        for number, flight in enumerate(self._restored()):
-            held = find_held(flight, self._shared)
+        for number, paused in enumerate(self._restored()):
+            held = frame_tensors(paused)
             state, raw = folder / f"{number}.pt", folder / f"{number}.raw"
-            torch.save((flight.waiting_for, flight.outline, held.signature), state)
+            torch.save((paused.waiting_for, paused.outline, held.signature), state)
             with raw.open("wb") as file:
-                for storage in held.storages:
-                    content = bytes_of(storage).cpu()
-                    file.write(memory_of(content))
-            self._parking.park(flight, held)
+                for storage in held.storages.values():
+                    file.write(memory_of(bytes_of(storage).cpu()))
+            self._offload(paused, self.batches[number], Ownership())
             yield from (state, raw)
 
     def resume(self, folder: Path, finished: Container[str]) -> bool:
-        """Start from saved batches. False if the model's state cannot be rebuilt exactly.
+        """Start from saved batches. False if the model's state cannot be rebuilt.
 
         The forward runs again with the finished layers left out, and what it then holds is
         overwritten.
         """
-        self._shared = self.model.own_storages()
         for number, batch in enumerate(self.batches):
-            waiting_for, outline, signature = torch.load(folder / f"{number}.pt")
             try:
-                flight = self._launch(batch, finished, outline)
-            except (RuntimeError, LookupError, TypeError, ValueError, AttributeError):
+                waiting_for, outline, signature = torch.load(folder / f"{number}.pt")
+                if number == 0:
+                    ownership = self._first_evidence(finished, outline)
+                paused = self._launch(batch, finished, outline)
+            except (OSError, RuntimeError, LookupError, TypeError, ValueError, AttributeError):
                 return False  # The forward relied on something that a skipped layer leaves behind.
-            held = find_held(flight, self._shared)
-            if (flight.waiting_for, held.signature) != (waiting_for, signature):
+            held = frame_tensors(paused)
+            if (paused.waiting_for, held.signature) != (waiting_for, signature):
                 return False
             with (folder / f"{number}.raw").open("rb") as file:
-                for storage in held.storages:
+                for storage in held.storages.values():
                     content = torch.empty(storage.nbytes(), dtype=torch.uint8)
                     if file.readinto(memory_of(content)) != len(content):
                         return False
                     bytes_of(storage).copy_(content)
-            self._settle(flight, held)
+            self._offload(paused, batch, ownership)
+        self.waiting_for = self._forwards[0].waiting_for
         return True
 
     def _launch(
         self, batch: Batch, skipped: Container[str] = (), outline: Any = None
     ) -> PausedForward:
-        flight = PausedForward(
-            partial(self.model.forward, batch, to_head=self._to_head), skipped, outline
-        )
-        self._flights.append(flight)
-        flight.resume()
-        return flight
+        paused = PausedForward(partial(self.model.forward, batch, self._through), skipped, outline)
+        self._forwards.append(paused)
+        paused.resume()
+        return paused
 
-    def _settle(self, flight: PausedForward, held: Held | None = None) -> None:
-        if flight.dead:
-            flight.last_output = None
-            self._parking.release(flight)
-        else:
-            self._parking.park(flight, held or find_held(flight, self._shared))
+    def _first_evidence(self, skipped: Container[str] = (), outline: Any = None) -> Ownership:
+        """From a copy of the first batch, which may be the only one of its shape."""
+        ownership, batch = Ownership(), self.batches[0]
+        twin = self._launch(batch, skipped, outline)
+        ownership.add(batch.tokens.shape, frame_tensors(twin).storages)
+        self._end(self._forwards.pop())
+        return ownership
+
+    def _end(self, paused: PausedForward) -> None:
+        self._offloader.release(paused)
+        paused.throw()
+
+    def _offload(self, paused: PausedForward, batch: Batch, ownership: Ownership) -> None:
+        if paused.dead:
+            paused.last_output = None
+            self._offloader.release(paused)
+            return
+        held = frame_tensors(paused)
+        ownership.add(batch.tokens.shape, held.storages)
+        self._offloader.offload(paused, held, ownership)
 
     def _restored(self) -> Iterator[PausedForward]:
-        for flight, following in pairwise([*self._flights, None]):
-            assert flight is not None
-            self._parking.restore(flight)
+        for paused, following in pairwise([*self._forwards, None]):
+            assert paused is not None
+            self._offloader.restore(paused)
             if following is not None and not self.model.device.is_host:
-                self._parking.fetch(following)
-            yield flight
+                self._offloader.fetch(following)
+            yield paused

@@ -51,7 +51,8 @@ class Layer(nn.Module):
         self.norm, self.moe = nn.LayerNorm(config.hidden_size), Mixture(config)
 
     def forward(self, hidden):
-        hidden = hidden + hidden.cumsum(1) / torch.arange(1, hidden.shape[1] + 1)[:, None]
+        steps = torch.arange(1, hidden.shape[1] + 1, device=hidden.device)
+        hidden = hidden + hidden.cumsum(1) / steps[:, None]
         return (hidden + self.moe(self.norm(hidden)),)
 
 

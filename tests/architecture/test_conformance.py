@@ -28,6 +28,10 @@ def test_conformance(family, tmp_path, texts):
     rows = oracle.token_rows(source, texts["eval_data"])
     oracle.assert_quality(report, oracle.quality(original, pruned, rows))
 
+    scores = oracle.reap_scores(original, oracle.token_rows(source, texts["calibration"]))
+    for layer, expected in zip(report.layers, scores.values(), strict=True):
+        assert layer.scores == pytest.approx(expected, rel=2e-3), layer.name
+
     unevaluated = reap_hub.Recipe(**texts).replace(no_eval=True)
     assert reap_hub.prune(source, tmp_path / "again", unevaluated).report.layers == report.layers
 
@@ -39,7 +43,7 @@ def test_conformance(family, tmp_path, texts):
 
 @pytest.mark.parametrize("family", REFUSED)
 def test_refused_by_name_before_any_weight_is_read(family, tiny, tmp_path, texts, monkeypatch):
-    monkeypatch.setattr("reap_hub.pipeline.feed.read_spans", None)
+    monkeypatch.setattr("reap_hub.pipeline.prefetcher.read_spans", None)
     monkeypatch.setattr(FolderSource, "copy", None)
     with pytest.raises(ModelError, match=f"model type {family} cannot be pruned"):
         reap_hub.prune(tiny(family), tmp_path / "out", reap_hub.Recipe(**texts))

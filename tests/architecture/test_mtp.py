@@ -87,6 +87,14 @@ def test_layers_that_transformers_runs_are_scored(family, tmp_path, texts, monke
     )
 
 
+def test_a_layer_that_fails_on_a_later_batch_is_not_taken_as_scored(tmp_path, texts, monkeypatch):
+    source, calls = with_mtp("mellum", tmp_path / "source", monkeypatch), iter(range(2))
+    run = MtpModel.forward_layer
+    monkeypatch.setattr(MtpModel, "forward_layer", lambda *a: {0: run, 1: run}[next(calls, 2)](*a))
+    with pytest.raises(KeyError):
+        reap_hub.prune(source, tmp_path / "out", Recipe(**texts))
+
+
 def test_layers_that_fail_to_run_are_ranked_by_their_weights(tmp_path, texts, monkeypatch):
     source = with_mtp("mellum", tmp_path / "source", monkeypatch)
     # Its MTP layer slides, and the main model then has no rotary table for that.

@@ -9,7 +9,7 @@ import torch
 
 import reap_hub
 from reap_hub import Recipe
-from reap_hub.errors import ModelError
+from reap_hub.errors import ModelError, OptionError
 from tests import oracle, zoo
 from tests.architecture import modeling_toy
 
@@ -35,6 +35,11 @@ def test_custom_code_needs_the_flag(toy, tmp_path, texts):
     (toy / "modeling_toy.py").write_text("raise SystemExit('it ran')")
     with pytest.raises(ModelError, match="--trust-remote-code"):
         reap_hub.prune(toy, tmp_path / "out", Recipe(**texts))
+
+
+def test_custom_experts_cannot_be_repaired(toy):
+    with pytest.raises(OptionError, match="own code hides"):
+        reap_hub.plan(toy, Recipe(trust_remote_code=True, repair=True))
 
 
 def test_a_router_and_a_list_of_experts(toy, tmp_path, texts):

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 
@@ -30,3 +32,12 @@ def test_a_container_limits_what_is_free(files, tmp_path, monkeypatch):
         (tmp_path / name).write_text(content)
     monkeypatch.setattr(memory, "CGROUP", tmp_path)
     assert memory.free_memory() == 4000
+
+
+def test_a_view_keeps_its_tensor_alive():
+    alive = weakref.ref(tensor := torch.ones(4, dtype=torch.uint8))
+    part = memory.memory_of(tensor)[1:]
+    del tensor
+    assert alive() is not None and bytes(part) == b"\1\1\1"
+    del part
+    assert alive() is None

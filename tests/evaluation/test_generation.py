@@ -38,7 +38,7 @@ def ample_memory(monkeypatch):
     monkeypatch.setattr(generation, "_free_memory", lambda device: 10**10)
 
 
-def test_one_model_is_measured_although_the_other_is_broken(tmp_path, monkeypatch):
+def test_one_model_is_measured_although_the_other_is_broken(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(generation, "MAX_NEW_TOKENS", 6)
     monkeypatch.setattr(generation, "TIMED_TOKENS", 2)
     folder, broken = zoo.build("mixtral", tmp_path / "a"), zoo.build("mixtral", tmp_path / "b")
@@ -59,6 +59,7 @@ def test_one_model_is_measured_although_the_other_is_broken(tmp_path, monkeypatc
     result = benchmark(files(broken), files(folder))
     assert result.original is None
     assert result.not_measured == {"original": "loading failed (SafetensorError)"}
+    assert "header too small" in caplog.text, "the terminal gets the cause"
     assert [(out.text, out.stopped) for out in result.pruned.outputs] == [
         (tokenizer.decode(tokens, skip_special_tokens=True), tokens[-1] == end)
         for tokens in expected

@@ -24,7 +24,7 @@ def source(hub, mixtral):
 
 @pytest.fixture
 def no_compute(monkeypatch):
-    return lambda: monkeypatch.setattr("reap_hub.pipeline.compute.SinglePass", None)
+    return lambda: monkeypatch.setattr("reap_hub.commands.compute.run_pass", None)
 
 
 def test_push(hub, source, tmp_path, texts):

@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 import reap_hub
 from reap_hub import Recipe
@@ -51,3 +52,17 @@ def test_two_ranks_write_what_one_does_after_one_died(hub, tiny, tmp_path, texts
     figures = {"pruned_perplexity", "kl_divergence"}
     oracle.assert_quality(report, expected.evaluation.overall.model_dump(include=figures), rel=1e-5)
     assert report.layers[3].scores == pytest.approx(expected.layers[3].scores, rel=1e-5)
+
+
+@pytest.mark.parametrize("batch_tokens", [300, 100_000], ids=["shared", "one rank idle"])
+def test_a_repair_adds_up_across_ranks(batch_tokens, tiny, tmp_path, texts):
+    recipe = Recipe(repair=True, **texts | {"batch_tokens": batch_tokens})
+    expected = reap_hub.prune(tiny("mixtral"), tmp_path / "alone", recipe).report
+    with torchrun(tiny("mixtral"), out := tmp_path / "out", recipe, tmp_path) as job:
+        assert job.wait(300) == 0, job.stderr.read()
+    report = reap_hub.verify(out, source=tiny("mixtral"))
+    assert [x.tokens for x in report.layers] == [x.tokens for x in expected.layers]
+    assert any(layer.repair.tensors for layer in report.layers)
+    torch.testing.assert_close(
+        oracle.tensors(out), oracle.tensors(tmp_path / "alone"), rtol=1e-3, atol=1e-5
+    )

@@ -4,17 +4,15 @@ import torch
 import reap_hub
 from reap_hub import Recipe
 from reap_hub.architecture.special_cases import REFUSED
-from reap_hub.errors import OptionError, VerificationError
+from reap_hub.errors import VerificationError
 from reap_hub.pipeline import snapshots
 from reap_hub.planning import text
 from reap_hub.planning.resources import MemoryEstimate
 from reap_hub.pruning.repair import Repairer
-from reap_hub.streaming.ranks import Ranks
 from tests import oracle, zoo
+from tests.architecture.test_mtp import with_mtp
 from tests.pipeline.test_resume import Watch, assert_same, cut_off
-from tests.quantisation.checkpoints import quantise
 
-NOT_STANDARD = {"dbrx", "llama4", "llama4_text"}
 ENOUGH_TEXT = {"calibration": "sample:60", "max_length": 96}
 
 
@@ -22,8 +20,8 @@ def changed_names(report):
     return tuple(name for layer in report.layers for name in layer.repair.tensors)
 
 
-@pytest.mark.parametrize("family", sorted(zoo.FAMILIES.keys() - REFUSED.keys() - NOT_STANDARD))
-def test_every_standard_architecture(family, tmp_path, texts):
+@pytest.mark.parametrize("family", sorted(zoo.FAMILIES.keys() - REFUSED.keys()))
+def test_every_architecture(family, tmp_path, texts):
     source, out = zoo.build(family, tmp_path / "source"), tmp_path / "out"
     recipe = Recipe(
         repair=True, calibration="sample:40", max_length=32, eval_data=texts["eval_data"]
@@ -37,7 +35,7 @@ def test_every_standard_architecture(family, tmp_path, texts):
     oracle.assert_quality(report, oracle.quality(oracle.load(source), oracle.load(out), rows))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text", "dbrx"])
 def test_repair_brings_the_model_closer(family, tiny, tmp_path):
     plain = reap_hub.prune(tiny(family), tmp_path / "plain", Recipe(**ENOUGH_TEXT))
     recipe = Recipe(repair=True, scores=plain.location)
@@ -49,7 +47,7 @@ def test_repair_brings_the_model_closer(family, tiny, tmp_path):
     before, after = oracle.tensors(plain.location), oracle.tensors(out)
     differing = {name for name in before if not torch.equal(before[name], after[name])}
     assert differing <= set(changed_names(result.report))
-    assert all(name.endswith(("w2.weight", "down_proj")) for name in differing)
+    assert all(name.endswith(("w2.weight", "down_proj", ".w2")) for name in differing)
     assert b"refitted" in result.card["README.md"]
     assert b"Kept experts are the original's bytes" not in result.card["README.md"]
 
@@ -68,16 +66,16 @@ def test_a_refit_that_does_harm_is_dropped(tiny, tmp_path, texts, monkeypatch):
 
 
 def test_one_enormous_token_does_not_decide_the_fit(tiny, tmp_path, monkeypatch):
-    recipe, rehearse = Recipe(repair=True, no_eval=True, **ENOUGH_TEXT), Repairer._rehearse
+    recipe, trial = Recipe(repair=True, no_eval=True, **ENOUGH_TEXT), Repairer._trial
 
     def with_outlier(self, numbers, names, **options):
-        values = rehearse(self, numbers, names, **options)
+        values = trial(self, numbers, names, **options)
         if "hidden" in names:
             values["output"][self._num_fit_tokens - 1] *= 500
         return values
 
     clean = reap_hub.prune(tiny("mixtral"), tmp_path / "clean", recipe).report
-    monkeypatch.setattr(Repairer, "_rehearse", with_outlier)
+    monkeypatch.setattr(Repairer, "_trial", with_outlier)
     report = reap_hub.prune(tiny("mixtral"), tmp_path / "out", recipe).report
     errors = [[layer.repair.error_after for layer in each.layers] for each in (report, clean)]
     assert errors[0] == pytest.approx(errors[1], rel=0.02)
@@ -94,21 +92,37 @@ def test_spilled_and_resumed(saves, hub, tiny, tmp_path, monkeypatch):
     cut_off(reap_hub.push, "acme/moe", "me/out-{ratio}", recipe)
     watch = Watch(monkeypatch)
     result = reap_hub.push("acme/moe", "me/out-{ratio}", recipe)
-    assert len(watch.run) == (1 if saves else 4)
+    assert len(watch.run) == (2 if saves else 4)
     assert_same(result, expected)
     assert_same(*result.siblings, *expected.siblings)
     reap_hub.verify("me/out-0.5")
 
 
-def test_refusals(tiny, tmp_path, monkeypatch):
-    recipe = Recipe(repair=True, calibration="sample")
-    with pytest.raises(OptionError, match="the source is FP8"):
-        reap_hub.plan(quantise("fp8_block", tmp_path)[0], recipe)
-    with pytest.raises(OptionError, match="standard experts"):
-        reap_hub.prune(tiny("dbrx"), tmp_path / "out", recipe)
-    monkeypatch.setattr("reap_hub.commands.plan.Ranks", lambda: Ranks(size=2))
-    with pytest.raises(OptionError, match="torchrun"):
-        reap_hub.plan(tiny("mixtral"), recipe)
+def test_an_mtp_layer_is_pruned_and_not_repaired(tmp_path, texts, monkeypatch):
+    source = with_mtp("glm4_moe", tmp_path / "source", monkeypatch)
+    report = reap_hub.prune(source, tmp_path / "out", Recipe(repair=True, **texts)).report
+    assert report.layers[-1].statistics and not report.layers[-1].repair
+    assert report.layers[-2].repair
+    reap_hub.verify(tmp_path / "out", source=source)
+
+
+def test_compare_repairs_every_criterion(tiny, tmp_path):
+    recipe = Recipe(repair=True, **ENOUGH_TEXT)
+    compared = reap_hub.prune(tiny("mixtral"), tmp_path / "all", recipe.replace(compare=True))
+    alone = reap_hub.prune(tiny("mixtral"), tmp_path / "one", recipe.replace(criterion="energy"))
+    assert compared.report.comparison["energy"] == alone.report.evaluation
+
+
+def test_the_card_says_which_text_did_what(tiny, tmp_path, texts):
+    first = reap_hub.prune(tiny("mixtral"), tmp_path / "first", Recipe(**texts))
+    for number, (data, names) in enumerate([(texts["calibration"], []), ("sample:20", ["sample"])]):
+        recipe = Recipe(scores=first.location, repair=True, **texts | {"calibration": data})
+        result = reap_hub.prune(tiny("mixtral"), tmp_path / str(number), recipe)
+        assert result.report.calibration == first.report.calibration
+        assert [use.name for use in result.report.repair_data] == names
+    chose, fitted = result.card["README.md"].decode().split("The repair was fitted on this one")
+    assert "| calibration.jsonl |" in chose and "the same text" not in chose
+    assert "| sample" in fitted.partition("<details>")[0]
 
 
 def test_anchors_are_in_other_scripts_and_out_of_the_statistics(tiny, tmp_path, monkeypatch):

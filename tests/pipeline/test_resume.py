@@ -1,18 +1,24 @@
 """The same command again, after a run was cut off."""
 
 import errno
+import logging
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 
 import reap_hub
 from reap_hub import Recipe
+from reap_hub.architecture.meta_model import HEAD, INPUTS
 from reap_hub.errors import NetworkError, ResourceError
+from reap_hub.planning.resources import MemoryEstimate
+from reap_hub.pruning.selection import Selector
 from reap_hub.pruning.statistics import Collector
 from reap_hub.streaming.runner import LayerwiseRunner
 from tests import oracle
@@ -27,19 +33,19 @@ def recipe(texts, tmp_path):
 
 
 class Watch:
-    """Notes what a run does, and cuts it off before a stage."""
+    """Notes what a run does."""
 
     def __init__(self, monkeypatch):
         self.steps, self.run, self.num_scored = [], set(), 0
         advance, result = LayerwiseRunner.advance, Collector.result
 
-        def noting_advance(lane, *args):
-            self.run.add(lane.waiting_for)
-            advance(lane, *args)
+        def noting_advance(runner, *args):
+            self.run |= {runner.waiting_for} - {HEAD, INPUTS}
+            advance(runner, *args)
 
-        def noting_result(collector):
+        def noting_result(collector, ranks):
             self.num_scored += 1
-            return result(collector)
+            return result(collector, ranks)
 
         monkeypatch.setattr(LayerwiseRunner, "advance", noting_advance)
         monkeypatch.setattr(Collector, "result", noting_result)
@@ -71,17 +77,46 @@ def test_folder_resumes_from_saved_activations(tiny, tmp_path, recipe, monkeypat
     watch = Watch(monkeypatch)
     assert_same(reap_hub.prune(source, out, recipe, progress=watch), expected)
     oracle.assert_same_weights(out, tmp_path / "whole")
-    assert (watch.run, watch.num_scored) == ({"model.layers.3"}, 1)
-    assert "model.layers.1" not in watch.steps, "a finished layer is not even read"
+    assert (watch.run, watch.num_scored) == ({"model.layers.2", "model.layers.3"}, 1)
+    assert "model.layers.0" not in watch.steps, "a finished layer is not even read"
     assert list(recipe.work_dir.iterdir()) == []
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "inkling2_loop_text", "deepseek_v4"])
-def test_models_with_state_between_layers_resume_exactly(family, tiny, tmp_path, recipe):
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [
+        ("deepseek_v4", "Resuming after model.layers.1"),
+        ("gemma4_text", "keeps state between layers"),
+        ("inkling2_loop_text", None),
+    ],
+)
+def test_models_with_state_between_layers_resume_exactly(
+    family, message, tiny, tmp_path, recipe, caplog
+):
     expected = reap_hub.prune(tiny(family), tmp_path / "whole", recipe)
     cut_off(reap_hub.prune, tiny(family), tmp_path / "out", recipe)
-    assert_same(reap_hub.prune(tiny(family), tmp_path / "out", recipe), expected)
+    with caplog.at_level(logging.INFO, "reap_hub"):
+        assert_same(reap_hub.prune(tiny(family), tmp_path / "out", recipe), expected)
+    assert message in caplog.text if message else "Resuming" not in caplog.text
     oracle.assert_same_weights(tmp_path / "out", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_an_upgrade_cannot_mix_two_selections(on_hub, hub, tiny, tmp_path, recipe, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command, source = reap_hub.push if on_hub else reap_hub.prune, tiny("mixtral")
+    before = reap_hub.prune(source, "whole", recipe).report
+    cut_off(command, source, "me/out", recipe)
+    score = Selector._score
+    monkeypatch.setattr(Selector, "_score", lambda *arguments: 1 / (1 + score(*arguments)))
+    report = command(source, "me/out", recipe).report
+    assert report.layers[:2] == before.layers[:2] and report.layers[3].kept != before.layers[3].kept
+    reap_hub.verify("me/out", source=source)
+    folder = snapshot_download("me/out") if on_hub else "me/out"
+    models = [oracle.load(each) for each in (source, folder)]
+    oracle.assert_quality(
+        report, oracle.quality(*models, oracle.token_rows(source, *recipe.eval_data))
+    )
 
 
 def test_a_new_machine_reuses_staged_selections_and_shards(
@@ -178,4 +213,28 @@ def test_runs_to_other_targets_of_one_pattern_keep_their_state(tiny, tmp_path, r
     reap_hub.prune(*arguments, recipe.replace(ratio=0.5))
     watch = Watch(monkeypatch)
     reap_hub.prune(*arguments, recipe)
-    assert watch.run == {"model.layers.3"}
+    assert watch.run == {"model.layers.2", "model.layers.3"}
+
+
+def test_its_own_scratch_files_do_not_count_against_a_run(tiny, tmp_path, recipe, monkeypatch):
+    arguments = (tiny("mixtral"), tmp_path / "out", recipe)
+    plan = reap_hub.plan(tiny("mixtral"), recipe)
+    monkeypatch.setattr(MemoryEstimate, "activation_budget", 0)
+    held = plan.memory_bytes - plan.least_memory_bytes
+
+    def usage(path):
+        files = (f for folder in ("out", "work") for f in (tmp_path / folder).rglob("*"))
+        used = 0
+        for file in files:
+            with suppress(FileNotFoundError):
+                used += file.stat().st_size * file.is_file()
+        return SimpleNamespace(free=plan.pruned.bytes + int(3.3 * held) - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    cut_off(reap_hub.prune, *arguments, at="model.layers.2")
+    (spill := next(recipe.work_dir.glob("run-*/rank-0")) / "spill").mkdir()
+    (spill / "activations-1").write_bytes(bytes(3 * held))
+    cut_off(reap_hub.prune, *arguments, at="head")
+    watch = Watch(monkeypatch)
+    reap_hub.prune(*arguments)
+    assert watch.run == {"model.layers.3"}, "the second run saved again"

@@ -6,9 +6,13 @@ import pytest
 
 import reap_hub
 from reap_hub import Recipe
-from reap_hub.commands import prune as job
+from reap_hub.commands import publish as job
 from reap_hub.errors import DataError, OptionError, TargetError
+from reap_hub.publishing.folder import FolderDestination
+from reap_hub.publishing.hub import HubDestination
+from reap_hub.report.results import Generated, GenerationRun
 from tests import oracle
+from tests.pipeline.test_resume import cut_off
 
 WEIGHTS = "/cdn/"
 
@@ -49,6 +53,59 @@ def test_a_run_cut_off_between_two_publications_resumes(
         reap_hub.verify(f"{target}/moe-{ratio}")
     with pytest.raises(TargetError, match="--overwrite"):
         run(*arguments)
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_a_run_cut_off_between_two_clean_ups_resumes(
+    on_hub, hub, tiny, tmp_path, texts, monkeypatch
+):
+    run, target = (reap_hub.push, "me") if on_hub else (reap_hub.prune, tmp_path)
+    arguments = (tiny("mixtral"), f"{target}/moe-{{ratio}}", Recipe(ratio="0.25,0.5,0.75", **texts))
+    kind = HubDestination if on_hub else FolderDestination
+    clean_up = kind.clean_up
+
+    def fail_on_the_second(destination, key):
+        if destination.name.endswith("0.5"):
+            raise KeyboardInterrupt
+        clean_up(destination, key)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(kind, "clean_up", fail_on_the_second)
+        run(*arguments)
+    monkeypatch.setattr("reap_hub.streaming.runner.PausedForward", None)
+    first = run(*arguments)
+    for result, ratio in zip((first, *first.siblings), (0.25, 0.5, 0.75), strict=True):
+        assert reap_hub.verify(f"{target}/moe-{ratio}", source=tiny("mixtral")) == result.report
+        assert result.location.endswith(f"moe-{ratio}")
+    assert [len(repo.refs) for repo in hub.repos.values()] == [1] * 3 * on_hub
+    assert not list(tmp_path.glob("*/.reap-staging"))
+
+
+def test_benchmark_measures_each_model_once_and_retries_failures(
+    tiny, tmp_path, texts, monkeypatch
+):
+    folders, run = (
+        [],
+        GenerationRun(
+            load_seconds=1,
+            peak_memory_bytes=1,
+            tokens_per_second=1,
+            outputs=(Generated(text="", stopped=True, looped=False),) * 8,
+        ),
+    )
+
+    def measure(job):
+        folders.append(job.folder)
+        if len(folders) == 1:
+            raise OSError
+        return run
+
+    monkeypatch.setattr("reap_hub.evaluation.generation._run", measure)
+    recipe = Recipe(ratio="0.25,0.5", benchmark=True, **texts)
+    cut_off(reap_hub.prune, tiny("mixtral"), tmp_path / "moe-{ratio}", recipe, at="publishing")
+    first = reap_hub.prune(tiny("mixtral"), tmp_path / "moe-{ratio}", recipe)
+    assert len(folders) == 4 and folders[3] == folders[0] and folders.count(tiny("mixtral")) == 1
+    assert [r.report.generation.not_measured for r in (first, *first.siblings)] == [{}, {}]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek_v4"])

@@ -1,9 +1,9 @@
-"""Hand out the pass's work to the ranks, and turn what it found into reports."""
+"""Hand the pass to the ranks, and turn what it found into reports."""
 
 import dataclasses
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import get_args
 
@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from reap_hub.errors import ResourceError
 from reap_hub.evaluation.quality import evaluate
 from reap_hub.evaluation.scoring import SUMS
-from reap_hub.pipeline.outputs import Output, Outputs
-from reap_hub.pipeline.single_pass import SinglePass
-from reap_hub.pipeline.work import Outcome, Variant, Work
+from reap_hub.pipeline.inputs import PassInputs, PassResult, VariantSpec
+from reap_hub.pipeline.layer_loop import run_pass
+from reap_hub.pipeline.output import Output
+from reap_hub.pipeline.resume_state import ResumeState
+from reap_hub.pipeline.writer import ModelWriter
 from reap_hub.planning import resources
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.planning.text import RunText
@@ -34,57 +36,57 @@ def compute(
     workspace: Workspace,
     text: RunText,
     outputs: list[Output],
-    scratch: Path,
+    resume_state: ResumeState,
     progress: Progress,
 ) -> None:
     """Stage all shards, and complete each output's report."""
-    finished = [output.finished_report() for output in outputs]
-    if all(finished):
+    if all(output.is_computed for output in outputs):
         plan.ranks.broadcast(None)
-        for output, report in zip(outputs, filter(None, finished), strict=True):
-            output.report = report.model_copy(update={"recipe": output.report.recipe})
+        for output in outputs:
+            output.take_staged_results()
         return
-    folder = resources.work_dir(plan.recipe) / scratch
-    questions = [*text.held_out, *text.task_questions]
     calibration_tokens = text.calibration.num_tokens if text.calibration else 0
-    needs = resources.estimate(plan, calibration_tokens, sum(len(q.tokens) for q in questions))
-    if shortage := resources.memory_shortage(plan, needs):
+    eval_tokens = sum(len(request.tokens) for request in (*text.held_out, *text.task_requests))
+    estimate = resources.estimate(plan, calibration_tokens, eval_tokens)
+    if shortage := resources.memory_shortage(plan, estimate):
         raise ResourceError(shortage)
-    spare = resources.check_disk([*_disk_for(plan, outputs, folder), (folder, needs.spilled_bytes)])
+    variants, folder = _variants(plan, text), resume_state.folder
     with disk.writing_to(folder.parent):
-        sink = Outputs(plan, outputs, folder)
-        measured = text.measured or sink.measured()
-        folder.mkdir(parents=True, exist_ok=True)
-    work = Work(
-        key=sink.key,
-        scratch=scratch,
-        needs=needs,
-        saves=spare > 2 * needs.activation_bytes * plan.ranks.local_size,
-        variants=_variants(plan, text),
+        staged = {variants[index].name: output for index, output in enumerate(outputs)}
+        resume_state.load(plan, staged, text.measured.values())
+    spare = resources.check_disk(
+        [
+            (folder, -resume_state.snapshot_bytes),
+            *_disk_for(plan, outputs, folder),
+            (folder, estimate.spilled_bytes),
+        ]
+    )
+    inputs = PassInputs(
+        variants=variants,
         calibration=text.calibration,
         anchors=text.anchors,
         held_out=text.held_out,
-        task_questions=text.task_questions,
-        measured=measured,
-        unwritten=sink.unwritten(),
-        repairs=[{n.name: n.repair for n in output.notes if n.repair} for output in outputs],
+        task_requests=text.task_requests,
+        estimate=estimate,
+        room_for_snapshots=spare > 2 * estimate.activation_bytes * plan.ranks.local_size,
     )
-    plan.ranks.broadcast((plan.recipe, plan.checkpoint, workspace.side_files, work))
-    with _explaining_shortage(plan):
-        outcome = SinglePass(plan, work, sink, progress).run()
+    plan.ranks.broadcast((plan.recipe, plan.checkpoint, workspace.side_files, inputs, resume_state))
+    with _explaining_shortage(plan), ExitStack() as stack:
+        writers = [stack.enter_context(closing(ModelWriter(plan, each))) for each in outputs]
+        result = run_pass(plan, inputs, resume_state, writers, progress)
     for index, output in enumerate(outputs):
-        output.report = output.report.model_copy(update=_results(index, work, outcome, text))
+        output.report = output.report.model_copy(update=_results(index, inputs, result, text))
 
 
 def follow(ranks: Ranks) -> None:
     """The whole job of a rank that does not lead."""
-    if (order := ranks.broadcast(None)) is None:
+    if (job := ranks.broadcast(None)) is None:
         return
-    recipe, checkpoint, side_files, work = order
+    recipe, checkpoint, side_files, inputs, resume_state = job
     with workspace_of(checkpoint, side_files) as workspace:
         plan = PruningPlan(recipe, checkpoint, workspace.code, ranks)
         with _explaining_shortage(plan):
-            SinglePass(plan, work, None, silent).run()
+            run_pass(plan, inputs, resume_state, (), silent)
 
 
 def _disk_for(plan: PruningPlan, outputs: list[Output], folder: Path) -> list[tuple[Path, int]]:
@@ -115,20 +117,19 @@ def _explaining_shortage(plan: PruningPlan) -> Iterator[None]:
         ) from None
 
 
-def _variants(plan: PruningPlan, text: RunText) -> list[Variant]:
-    """The written ones come first, in the order of the sizes."""
+def _variants(plan: PruningPlan, text: RunText) -> list[VariantSpec]:
     recipe = plan.recipe
     tokens = [source.tokens for source in text.sources]
     weights = [sum(tokens) / len(tokens) / count for count in tokens] if recipe.balance else None
     num_groups = plan.model.routing.num_groups
     written = [
-        Variant(
+        VariantSpec(
             index, Selector(size.keep, num_groups, recipe.criterion, recipe.seed, weights), True
         )
         for index, size in enumerate(plan.sizes)
     ]
     compared = [
-        Variant(variant.size, dataclasses.replace(variant.selector, criterion=criterion), False)
+        VariantSpec(variant.size, dataclasses.replace(variant.selector, criterion=criterion), False)
         for variant in written
         for criterion in get_args(Criterion)
         if recipe.compare and criterion != recipe.criterion
@@ -136,18 +137,20 @@ def _variants(plan: PruningPlan, text: RunText) -> list[Variant]:
     return written + compared
 
 
-def _results(index: int, work: Work, outcome: Outcome, text: RunText) -> dict[str, object]:
-    results: dict[str, object] = {"layers": tuple(outcome.layers[index])}
-    num_rows, seed = len(work.held_out), text.recipe.seed
+def _results(
+    index: int, inputs: PassInputs, result: PassResult, text: RunText
+) -> dict[str, object]:
+    results: dict[str, object] = {"layers": result.layers[index]}
+    num_rows, seed = len(inputs.held_out), text.recipe.seed
     if text.evaluation:
-        results["evaluation"] = evaluate(text.evaluation, outcome.sums[index, :num_rows], seed)
+        results["evaluation"] = evaluate(text.evaluation, result.sums[index, :num_rows], seed)
         results["comparison"] = {
             variant.selector.criterion: evaluate(text.evaluation, sums[:num_rows], seed)
-            for variant, sums in zip(work.variants, outcome.sums, strict=True)
+            for variant, sums in zip(inputs.variants, result.sums, strict=True)
             if variant.size == index and not variant.written
         }
     if text.tasks:
-        sums = outcome.sums[index, num_rows:]
+        sums = result.sums[index, num_rows:]
         results["tasks"] = text.tasks.results(_answers(sums, "original"), _answers(sums, "pruned"))
     return results
 

@@ -1,0 +1,99 @@
+"""The end of `push` and `prune`: the quality gate, the cards, and publishing every size."""
+
+import dataclasses
+from contextlib import closing
+
+from pydantic import TypeAdapter
+
+from reap_hub.card.render import review_description
+from reap_hub.checkpoint.hub_source import open_source
+from reap_hub.checkpoint.stored_report import read_report
+from reap_hub.commands.card import card_files
+from reap_hub.errors import QualityError
+from reap_hub.pipeline.output import Output
+from reap_hub.publishing.destination import Publication
+from reap_hub.publishing.review import FAILED_TITLE
+from reap_hub.recipe import Recipe
+from reap_hub.report.report import Report, Sibling
+from reap_hub.result import Result
+
+_ALL_PUBLISHED = ".reap/published-"
+"""Staged with the first size, which is cleaned up last. The others leave no trace of their run."""
+_PUBLICATIONS = TypeAdapter(list[Publication])
+
+
+def publish(recipe: Recipe, outputs: list[Output], key: str) -> Result:
+    """Each card names its siblings, so one size that fails the gate holds back all."""
+    limit = recipe.max_perplexity_increase
+    failed = [output.report for output in outputs if _passes(output.report, limit) is False]
+    held_back = failed and failed[0].on_hub and not recipe.skip_gate
+    results, publications = [], []
+    for output in outputs:
+        siblings = tuple(
+            Sibling(target=report.target, size=report.pruned, evaluation=report.evaluation)
+            for report in (other.report for other in outputs if other is not output)
+        )
+        report = output.report.model_copy(update={"siblings": siblings})
+        results.append(result := _result(recipe, report))
+        output.put(result.card)
+        output.destination.flush()
+        if not held_back or recipe.review:
+            title = f"Keep {report.pruned.experts} of {report.original.experts} experts"
+            publication = output.destination.publish(
+                output.files,
+                title=f"{FAILED_TITLE}: {title.lower()}" if result.passed is False else title,
+                description=review_description(report, result.passed),
+                passed=result.passed,
+            )
+            publications.append(publication)
+    if len(publications) > 1 and not recipe.review:
+        first = outputs[0].destination
+        first.add_bytes(_ALL_PUBLISHED + key, _PUBLICATIONS.dump_json(publications))
+        first.flush()
+    result = _joined(results, publications)
+    if held_back:
+        raise QualityError(_gate_message(failed[0], limit, review=recipe.review), result)
+    return result
+
+
+def finish_publishing(recipe: Recipe, outputs: list[Output], key: str) -> Result | None:
+    """The result of an earlier run that published every size, and stopped while cleaning up."""
+    first = outputs[0].destination
+    if _ALL_PUBLISHED + key not in first.staged:
+        return None
+    publications = _PUBLICATIONS.validate_json(first.read(_ALL_PUBLISHED + key))
+    for output in reversed(outputs):
+        output.destination.clean_up(output.key)
+    results = []
+    for output, publication in zip(outputs, publications, strict=True):
+        location = output.report.target if output.report.on_hub else publication.location
+        with closing(open_source(location, publication.commit)) as model:
+            results.append(_result(recipe, read_report(model)))
+    return _joined(results, publications)
+
+
+def _result(recipe: Recipe, report: Report) -> Result:
+    passed = _passes(report, recipe.max_perplexity_increase)
+    return Result(report, card_files(report, recipe.card_template), passed)
+
+
+def _joined(results: list[Result], publications: list[Publication]) -> Result:
+    for index, publication in enumerate(publications):
+        results[index] = dataclasses.replace(results[index], **dataclasses.asdict(publication))
+    return dataclasses.replace(results[0], siblings=tuple(results[1:]))
+
+
+def _passes(report: Report, limit: float) -> bool | None:
+    return report.evaluation.worst.increase <= limit if report.evaluation else None
+
+
+def _gate_message(report: Report, limit: float, *, review: bool) -> str:
+    assert report.evaluation
+    worst = report.evaluation.worst
+    state = "Its pull request is marked as failed" if review else "It is staged and not published"
+    return (
+        f"The perplexity of {report.target} rose by {worst.increase:,.1f}% on {worst.name}, from "
+        f"{worst.original_perplexity:,.2f} to {worst.pruned_perplexity:,.2f}; the limit is "
+        f"{limit:g}%. {state}. Prune less, or run again with --skip-gate or "
+        f"--max-perplexity-increase {int(worst.increase) + 1}, which computes nothing anew."
+    )

@@ -1,0 +1,57 @@
+"""What the pass is given, and what it gives back."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reap_hub.data.corpus import Corpus
+from reap_hub.evaluation.scoring import LoglikelihoodRequest
+from reap_hub.planning.resources import MemoryEstimate
+from reap_hub.pruning.selection import Selector
+from reap_hub.report.layers import LayerReport
+
+
+@dataclass(frozen=True)
+class VariantSpec:
+    """One way to prune: a size and a criterion."""
+
+    size: int
+    """Which of the plan's."""
+    selector: Selector
+    written: bool
+    """Otherwise it is only evaluated, for comparison."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.selector.criterion}-{self.selector.keep}"
+
+
+@dataclass(frozen=True)
+class PassInputs:
+    """The same for every rank."""
+
+    variants: list[VariantSpec]
+    """The written ones come first, in the order of the sizes."""
+    calibration: Corpus | None
+    anchors: tuple[NDArray[np.int32], ...]
+    held_out: list[LoglikelihoodRequest]
+    task_requests: list[LoglikelihoodRequest]
+    estimate: MemoryEstimate
+    room_for_snapshots: bool
+    """Beside all that the run will write."""
+
+    @property
+    def num_requests(self) -> int:
+        return len(self.held_out) + len(self.task_requests)
+
+    def for_scoring_only(self) -> "PassInputs":
+        return replace(self, variants=[], held_out=[], task_requests=[])
+
+
+@dataclass(frozen=True)
+class PassResult:
+    layers: list[tuple[LayerReport, ...]]
+    """By variant."""
+    sums: NDArray[np.float64]
+    """[variant, request, scoring.SUMS]; the held-out rows come first."""

@@ -1,0 +1,92 @@
+"""Reads the next group of weights while the current one computes."""
+
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Self
+
+from reap_hub.architecture.cuts import OneExpert, Stacked
+from reap_hub.architecture.layout import WeightGroup
+from reap_hub.checkpoint.memory import as_bytes, memory_of
+from reap_hub.checkpoint.reader import Span, Tensors, read_spans
+from reap_hub.pipeline.writer import ModelWriter
+from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.streaming.expert_weights import allocate_stacked
+from reap_hub.worker import BoundedWorker
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    group: WeightGroup
+    experts: Collection[int] | None = None
+    """If the group is only written, the experts that are kept. Otherwise all is read."""
+
+
+class WeightPrefetcher:
+    """The leader reads, and sends the other ranks what they have to run."""
+
+    def __init__(self, plan: PruningPlan, writers: Sequence[ModelWriter]) -> None:
+        self._plan, self._writers = plan, writers
+        self._worker = BoundedWorker("read", 2)
+        self._reads: dict[str, Future[Tensors]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is not None:
+            self._plan.checkpoint.source.close()
+        self._worker.close(0)
+
+    def read(self, requests: Sequence[ReadRequest]) -> Iterator[tuple[WeightGroup, Tensors]]:
+        """Each group's tensors are let go when the next is asked for."""
+        for request, following in zip_longest(requests, requests[1:]):
+            weights = self.take(request)
+            if following:
+                self._prefetch(following)
+            yield request.group, weights
+            weights.clear()
+
+    def take(self, request: ReadRequest) -> Tensors:
+        self._prefetch(request)
+        weights = self._reads.pop(request.group.name).result()
+        if request.experts is None:
+            for tensor in weights.values():
+                self._plan.ranks.broadcast_tensor(as_bytes(tensor))
+        return weights
+
+    def _prefetch(self, request: ReadRequest) -> None:
+        writes = [writer.last_write for writer in self._writers if writer.last_write]
+
+        def read() -> Tensors:
+            for write in writes:  # That frees the group before last, so two are in memory at most.
+                write.result()
+            return self._read(request)
+
+        if request.group.name not in self._reads:
+            self._reads[request.group.name] = self._worker.submit(read)
+
+    def _read(self, request: ReadRequest) -> Tensors:
+        checkpoint, meta_model = self._plan.checkpoint, self._plan.model.meta_model
+        layout, group, experts = self._plan.layout, request.group, request.experts
+        stored = {name: checkpoint.tensors[name] for name in group.tensors}
+        for name in group.tensors:
+            cut = layout.cuts.get(name)
+            if experts is not None and isinstance(cut, OneExpert) and cut.expert not in experts:
+                del stored[name]
+        part = meta_model.parts[group.part] if group.part and experts is None else None
+        tensors = allocate_stacked(meta_model, part, stored)
+        spans = []
+        for name, info in stored.items():
+            memory, cut = memory_of(tensors[name]), layout.cuts.get(name)
+            runs = [range(len(memory))]
+            if experts is not None and len(info.shape) > 2 and cut == Stacked(axis=0, rows=1):
+                step = len(memory) // layout.num_experts
+                runs = [range(expert * step, (expert + 1) * step) for expert in experts]
+            spans += [
+                Span(info.file, info.offset + r.start, memory[r.start : r.stop]) for r in runs
+            ]
+        if self._plan.ranks.is_leader:
+            read_spans(checkpoint.source, spans)
+        return tensors

@@ -1,0 +1,215 @@
+"""All that lets a run go on where an earlier one stopped, and the scratch folder that holds it.
+
+Staged with the model are each layer's selection and the finished shards. In the scratch folder are
+the statistics, the saved activations, and the files that die with their run.
+"""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from reap_hub.architecture.layout import WeightGroup
+from reap_hub.pipeline.inputs import PassInputs
+from reap_hub.pipeline.output import Output, layer_file
+from reap_hub.pipeline.prefetcher import ReadRequest, WeightPrefetcher
+from reap_hub.pipeline.snapshots import Snapshot, Snapshots, UnusableSnapshot
+from reap_hub.pipeline.writer import ModelWriter
+from reap_hub.planning.pruning_plan import PruningPlan
+from reap_hub.planning.resources import work_dir
+from reap_hub.publishing import disk
+from reap_hub.publishing.folder import FolderDestination
+from reap_hub.report.layers import LayerReport
+from reap_hub.streaming.runner import LayerwiseRunner
+
+logger = logging.getLogger("reap_hub")
+
+
+class ResumeState:
+    """The leader loads it, and sends it to the other ranks before the pass starts."""
+
+    def __init__(self, plan: PruningPlan, outputs: Sequence[Output]) -> None:
+        self._recipe = plan.recipe
+        # Named by the destinations, whose locks then guard the scratch folder too.
+        places = [
+            str(each.folder) if isinstance(each, FolderDestination) else each.name.casefold()
+            for each in (output.destination for output in outputs)
+        ]
+        self._name = f"run-{hashlib.sha256(repr(places).encode()).hexdigest()[:16]}"
+        self.key = hashlib.sha256(" ".join(output.key for output in outputs).encode()).hexdigest()
+        self._fingerprint = outputs[0].report.source.fingerprint or ""
+        self.statistics: dict[str, LayerReport] = {}
+        """By layer. What a report says of its choice plays no part."""
+        self.selections: dict[str, dict[str, LayerReport]] = {}
+        """By variant and layer."""
+        self.unwritten: set[str] = set()
+        """The groups that some shard still lacks."""
+        self._snapshots: Snapshots | None = None
+
+    @property
+    def folder(self) -> Path:
+        return work_dir(self._recipe) / self._name
+
+    def load(
+        self, plan: PruningPlan, staged: dict[str, Output], known: Iterable[LayerReport]
+    ) -> None:
+        """`staged` has the output of each written variant, and `known` the layers of --scores."""
+        for name, output in staged.items():
+            self.selections[name] = output.staged_selections()
+            self.statistics |= self.selections[name]
+            self.unwritten |= output.unwritten(plan.layout)
+        files, source = (self.folder / self.key).glob("*.json"), self.folder / "source"
+        local = {
+            x.name: x for x in (LayerReport.model_validate_json(f.read_bytes()) for f in files)
+        }
+        disagrees = any(
+            self.statistics.get(n, x).statistics != x.statistics for n, x in local.items()
+        )
+        if disagrees or (source.exists() and source.read_text() != self._fingerprint):
+            local = {}
+        if not local:
+            self.remove()
+        for spill in self.folder.glob("rank-*/spill"):  # A killed run's.
+            shutil.rmtree(spill)
+        disk.move(
+            disk.write_draft(disk.place(self.folder, "source"), self._fingerprint.encode()), source
+        )
+        self.statistics = local | {layer.name: layer for layer in known} | self.statistics
+        for layer in list(self.statistics.values()):
+            if layer.name not in local:
+                self.add_statistics(layer, is_leader=True)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """Of disk that saved activations take now, and that the run may use again."""
+        return sum(path.stat().st_size for path in self.folder.glob("rank-*/saved/*/*/*"))
+
+    def unscored(self, groups: Iterable[WeightGroup]) -> list[WeightGroup]:
+        return [group for group in groups if group.pruned and group.name not in self.statistics]
+
+    def add_statistics(self, layer: LayerReport, *, is_leader: bool) -> None:
+        """A Hub gets selections only with its next shard, and a kill must lose none."""
+        self.statistics[layer.name] = layer
+        if is_leader:
+            path = disk.place(self.folder / self.key, layer_file(layer))
+            disk.move(disk.write_draft(path, layer.model_dump_json().encode()), path)
+
+    @contextmanager
+    def spill_folder(self, plan: PruningPlan) -> Iterator[Path]:
+        """If the pass ends well, this rank's saved activations go too."""
+        own = self.folder / f"rank-{plan.ranks.rank}"
+        shutil.rmtree(own / "spill", ignore_errors=True)
+        (own / "spill").mkdir(parents=True)
+        try:
+            yield own / "spill"
+        finally:
+            shutil.rmtree(own / "spill", ignore_errors=True)
+        shutil.rmtree(own)
+
+    def start(
+        self,
+        plan: PruningPlan,
+        inputs: PassInputs,
+        runners: dict[str, LayerwiseRunner],
+        prefetcher: WeightPrefetcher,
+        writers: Sequence[ModelWriter],
+    ) -> int:
+        """Start from saved activations if possible. Gives the number of groups that they passed."""
+        self._plan, self._runners, self._writers = plan, runners, writers
+        device, groups = plan.device, plan.layout.groups
+        machine = (device.name, device.batch_tokens, plan.model.dtype, torch.__version__)
+        snapshots = Snapshots(
+            self.folder / f"rank-{plan.ranks.rank}" / "saved",
+            f"{self.key} {self._fingerprint} {machine} {plan.ranks.size}",
+            inputs.estimate.activation_bytes,
+        )
+        self._snapshots = snapshots if inputs.room_for_snapshots and plan.save_points else None
+        try:
+            num_finished = self._restore(snapshots, prefetcher)
+        except UnusableSnapshot as reason:
+            logger.warning("Starting again from the first layer: %s.", reason)
+            num_finished = 0
+        if not (num_finished and self._snapshots):
+            snapshots.remove()
+        if num_finished:
+            logger.info("Resuming after %s.", groups[num_finished - 1].name)
+            return num_finished
+        for runner in runners.values():
+            runner.start()
+        return 1
+
+    def save_if_due(self, group: WeightGroup) -> None:
+        snapshots = self._snapshots
+        if snapshots is None or group.part is None:
+            return
+        first = next(iter(self._runners.values()))
+        if snapshots.unconfirmed and first.last_part == group.part:
+            snapshots.confirm({name: runner.checksum() for name, runner in self._runners.items()})
+        is_boundary = first.last_part == group.part and group.name in self._plan.save_points
+        if is_boundary and self._plan.ranks.broadcast(snapshots.is_due):
+            snapshots.save(self._plan.save_points[group.name], self._runners, self._before_saving)
+
+    def _before_saving(self) -> dict[str, dict[str, LayerReport]]:
+        """Saved activations are of no use while a repaired layer before them is not staged."""
+        for writer in self._writers if self._recipe.repair else ():
+            writer.flush()
+        return self.selections
+
+    def _restore(self, snapshots: Snapshots, prefetcher: WeightPrefetcher) -> int:
+        plan, snapshot = self._plan, snapshots.last()
+        if not plan.ranks.all_agree(snapshots.exists and (snapshot and snapshot.num_finished)):
+            raise UnusableSnapshot("the ranks saved their activations at different layers")
+        if snapshot is None:
+            if snapshots.exists:
+                raise UnusableSnapshot("activations were saved with other settings or versions")
+            return 0
+        past = plan.layout.groups[: snapshot.num_finished]
+        self._require(
+            self._fits(snapshot, past), "the saved activations are ahead of what is staged"
+        )
+        skipped = {str(group.part) for group in past}
+        name, runner = next(iter(self._runners.items()))
+        following = plan.layout.groups[snapshot.num_finished]
+        # Only what a layer makes of the saved state shows that all of it was found.
+        with closing(runner.with_first_batch()) as probe:
+            restored = probe.resume(snapshots.folder_of(snapshot, name), skipped)
+            self._require(restored, "this model keeps state between layers that cannot be saved")
+            with probe.model.loaded(str(following.part), prefetcher.take(ReadRequest(following))):
+                probe.advance()
+            same = np.allclose(probe.checksum(), snapshot.checksums[name], rtol=1e-4)
+        self._require(same, f"{following.name} gave another result from the saved activations")
+        restored = all(
+            r.resume(snapshots.folder_of(snapshot, n), skipped) for n, r in self._runners.items()
+        )
+        self._require(restored, "the saved activations are incomplete")
+        for variant, layers in snapshot.selections.items():
+            for layer in layers.values():
+                whole = layer.model_copy(
+                    update={"statistics": self.statistics[layer.name].statistics}
+                )
+                self.selections.setdefault(variant, {}).setdefault(layer.name, whole)
+        return snapshot.num_finished
+
+    def _fits(self, snapshot: Snapshot, past: Sequence[WeightGroup]) -> bool:
+        agrees = all(
+            self.selections.get(variant, {}).get(name, layer).kept == layer.kept
+            for variant, layers in snapshot.selections.items()
+            for name, layer in layers.items()
+        )
+        # A layer cannot be repaired again without the activations that came before it.
+        lost = self._recipe.repair and any(group.name in self.unwritten for group in past[1:])
+        has_runners = self._runners.keys() <= snapshot.checksums.keys()
+        return agrees and has_runners and not lost and not self.unscored(past)
+
+    def _require(self, condition: bool, reason: str) -> None:
+        """On every rank."""
+        if not (self._plan.ranks.all_agree(condition) and condition):
+            raise UnusableSnapshot(reason)

@@ -1,0 +1,88 @@
+"""The rows that a repair is fitted on, and a record of what a layer makes of them."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from reap_hub.checkpoint.memory import empty
+from reap_hub.checkpoint.reader import Tensors
+from reap_hub.data.corpus import Corpus
+from reap_hub.streaming.batches import Batch, make_batches
+from reap_hub.streaming.device import Device
+from reap_hub.streaming.paused_forward import LayerHook
+from reap_hub.streaming.ranks import Ranks
+
+MAX_TOKENS = 1 << 18
+TOKENS_PER_ANCHOR = 14
+CHECK_EVERY = 10
+"""One calibration row in this many is kept out of the fit, to check it."""
+
+
+@dataclass(frozen=True)
+class RepairRows:
+    """A rank's calibration batches: those to fit on, to check on, and any beyond the limit."""
+
+    fit: list[Batch]
+    check: list[Batch]
+    rest: list[Batch]
+
+    @classmethod
+    def split(
+        cls, corpus: Corpus, anchors: Sequence[NDArray[np.int32]], device: Device, ranks: Ranks
+    ) -> "RepairRows":
+        """Rows are in shuffled order within each source, so a stride samples them all."""
+        rows, limit = [row.tokens for row in corpus.rows], device.batch_tokens
+        used = range(0, len(rows), math.ceil(sum(map(len, rows)) / MAX_TOKENS))
+        check = used[::-CHECK_EVERY]
+        groups = (set(used) - set(check), set(check), set(range(len(rows))) - set(used))
+        fit, checked, rest = (make_batches(rows, limit, sorted(group)) for group in groups)
+        fit += [replace(batch, rows=()) for batch in make_batches(anchors, limit)]
+        return cls(*(ranks.shard(batches, Batch.blank) for batches in (fit, checked, rest)))
+
+
+class Recorder:
+    def __init__(self, rows: RepairRows, spill: Path | None) -> None:
+        """With `spill`, memory is so short that activations wait on disk, and so do records."""
+        self.batches, self.num_fit, self._spill = [*rows.fit, *rows.check], len(rows.fit), spill
+        self.starts = [0, *accumulate(int(batch.lengths.sum()) for batch in self.batches)]
+        """Where each batch's real tokens begin in a record, and where the last one's end."""
+
+    def record(self, names: set[str]) -> "Recording":
+        return Recording(self, names)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._spill is None or not math.prod(shape):
+            return empty(shape, dtype, "cpu")
+        with tempfile.NamedTemporaryFile(dir=self._spill) as file:
+            return torch.from_file(file.name, True, math.prod(shape), dtype=dtype).view(shape)
+
+
+class Recording:
+    """What one layer's experts took and gave, and what the layer gave, for each real token."""
+
+    def __init__(self, recorder: Recorder, names: set[str]) -> None:
+        self._recorder, self._names, self._starts = recorder, names, recorder.starts
+        self.values: Tensors = {}
+
+    def hook(self, number: int, *, muted: bool = False) -> LayerHook | None:
+        if number + 1 >= len(self._starts):
+            return None
+        return LayerHook(partial(self._record, slice(*self._starts[number : number + 2])), muted)
+
+    def _record(self, rows: slice, real: Tensor, values: Tensors) -> None:
+        (places,) = torch.where(real)
+        for name in values.keys() & self._names:
+            value = values[name].reshape(len(real), -1).index_select(0, places)
+            if name not in self.values:
+                shape = (self._starts[-1], value.shape[1])
+                self.values[name] = self._recorder.allocate(shape, value.dtype)
+            self.values[name][rows] = value
