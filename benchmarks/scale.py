@@ -72,6 +72,15 @@ def models(args: argparse.Namespace, scratch: Path) -> None:
         )
 
 
+def depth(args: argparse.Namespace, scratch: Path) -> None:
+    """A random model with more and more layers, calibrated and evaluated."""
+    data = write_text(scratch / "text.jsonl", 40, 128)
+    for layers in args.layers:
+        model = _random_model(args.name, scratch, f"--layers={layers}")
+        prune(model, scratch, f"{layers} layers", calibration=data, no_eval=False)
+        shutil.rmtree(model)
+
+
 def tokens(args: argparse.Namespace, scratch: Path) -> None:
     """Ten times the tokens under one memory cap, and without it."""
     model = _random_model("small", scratch)
@@ -151,8 +160,8 @@ def overlap(args: argparse.Namespace, scratch: Path) -> None:
     print(f"The Hub itself used {time.process_time() - started:.1f} s of the same cores")
 
 
-def _random_model(name: str, scratch: Path) -> Path:
-    measure(sys.executable, "-m", "benchmarks.shapes", name, scratch / name)
+def _random_model(name: str, scratch: Path, *options: str) -> Path:
+    measure(sys.executable, "-m", "benchmarks.shapes", name, scratch / name, *options)
     measure("sync")
     return scratch / name
 
@@ -169,6 +178,9 @@ def main() -> None:
         return sub
 
     command(models, "data", "models").add_argument("--samples", type=int, default=128)
+    sub = command(depth)
+    sub.add_argument("name", choices=SHAPES)
+    sub.add_argument("layers", type=int, nargs="+")
     sub = command(tokens)
     sub.add_argument("--max-memory", default="1.5GB")
     sub.add_argument("--rows", type=int, default=64)

@@ -28,6 +28,7 @@ SHAPES = {
     "qwen3-30b-fp8": Shape(2048, 128, 768, 8, heads=32, vocabulary=151_936, fp8=True),
     "512-small": Shape(1024, 512, 256, 10),
     "8-large": Shape(2048, 8, 8192, 2),
+    "tiny": Shape(128, 16, 32, 2, heads=4, vocabulary=512),
     "small": Shape(1024, 32, 512, 8),
     "vocabulary": Shape(1024, 32, 512, 8, vocabulary=250_000),
     "deepseek-wide": Shape(7168, 48, 2048, 8, layers=3, heads=64),

@@ -17,7 +17,7 @@ from reap_hub.streaming.offloader import ActivationOffloader
 from reap_hub.streaming.runner import LayerwiseRunner
 from tests import oracle
 
-SHARE_STATE = set()
+SHARE_STATE = {"gemma4", "gemma4_text", "kolibri1_1", "mistral_large4"}
 """Model types whose layers leave something for later ones, and so cannot always resume."""
 
 

@@ -45,7 +45,7 @@ def write_outputs(folder: Path, first: Result) -> None:
         with disk.writing_to(place):
             for name in _writable_files(place, is_model, ()):
                 path = disk.place(place, name)
-                disk.move(disk.write_draft(path, files[name]), path)
+                disk.write(path, files[name])
 
 
 def _is_same(folder: Path, other: str) -> bool:

@@ -8,13 +8,14 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from reap_hub.architecture.layout import WeightGroup
+from reap_hub.errors import ModelError
 from reap_hub.pipeline.inputs import PassInputs
 from reap_hub.pipeline.output import Output, layer_file
 from reap_hub.pipeline.prefetcher import ReadRequest, WeightPrefetcher
@@ -76,9 +77,7 @@ class ResumeState:
             self.remove()
         for spill in self.folder.glob("rank-*/spill"):  # A killed run's.
             shutil.rmtree(spill)
-        disk.move(
-            disk.write_draft(disk.place(self.folder, "source"), self._fingerprint.encode()), source
-        )
+        disk.write(disk.place(self.folder, source.name), self._fingerprint.encode())
         self.statistics = local | {layer.name: layer for layer in known} | self.statistics
         for layer in list(self.statistics.values()):
             if layer.name not in local:
@@ -100,7 +99,7 @@ class ResumeState:
         self.statistics[layer.name] = layer
         if is_leader:
             path = disk.place(self.folder / self.key, layer_file(layer))
-            disk.move(disk.write_draft(path, layer.model_dump_json().encode()), path)
+            disk.write(path, layer.model_dump_json().encode())
 
     @contextmanager
     def spill_folder(self, plan: PruningPlan) -> Iterator[Path]:
@@ -182,8 +181,11 @@ class ResumeState:
         with closing(runner.with_first_batch()) as probe:
             restored = probe.resume(snapshots.folder_of(snapshot, name), skipped)
             self._require(restored, "this model keeps state between layers that cannot be saved")
-            with probe.model.loaded(str(following.part), prefetcher.take(ReadRequest(following))):
+            weights = prefetcher.take(ReadRequest(following))
+            # Lost state may even give NaN, which then differs from the checksum.
+            with probe.model.loaded(str(following.part), weights), suppress(ModelError):
                 probe.advance()
+            weights.clear()
             same = np.allclose(probe.checksum(), snapshot.checksums[name], rtol=1e-4)
         self._require(same, f"{following.name} gave another result from the saved activations")
         restored = all(

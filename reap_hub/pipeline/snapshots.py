@@ -92,7 +92,7 @@ class Snapshots:
             self.unconfirmed.model_copy(update={"checksums": checksums}),
             None,
         )
-        disk.move(disk.write_draft(self._file, snapshot.model_dump_json().encode()), self._file)
+        disk.write(self._file, snapshot.model_dump_json().encode())
         self._remove_all_but(snapshot)
 
     def remove(self) -> None:

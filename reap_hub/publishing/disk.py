@@ -92,6 +92,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def write(path: Path, content: bytes) -> None:
+    """The file is whole, or as it was."""
+    move(write_draft(path, content), path)
+
+
 def write_draft(path: Path, content: bytes) -> Path:
     """Write `content` to a hidden file beside `path`, ready to be moved there."""
     draft = path.with_name(f".{path.name}.draft")

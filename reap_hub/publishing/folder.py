@@ -208,8 +208,7 @@ class FolderDestination(Destination):
         }
 
     def _save(self, manifest: Manifest) -> None:
-        draft = disk.write_draft(self._manifest_file, dump_manifest(manifest))
-        disk.move(draft, self._manifest_file)
+        disk.write(self._manifest_file, dump_manifest(manifest))
         self._manifest = manifest
 
     def _unstage(self, names: list[str]) -> None:

@@ -61,7 +61,7 @@ class Swap(Record):
 
     def _note(self, folder: Path) -> None:
         journal = folder / _JOURNAL
-        disk.move(disk.write_draft(journal, self.model_dump_json().encode()), journal)
+        disk.write(journal, self.model_dump_json().encode())
 
 
 def staged_files(folder: Path, key: str) -> Path:
