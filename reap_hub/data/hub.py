@@ -3,23 +3,22 @@
 import io
 import posixpath
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
 import datasets
-from huggingface_hub import HfApi, RepoFile, hf_hub_url
-from huggingface_hub.errors import (
-    HfHubHTTPError,
-)
+from huggingface_hub import HfApi, HfFileSystem, RepoFile
+from huggingface_hub.errors import HfHubHTTPError
 
 from reap_hub import hub_errors, retry
-from reap_hub.checkpoint.ranges import open_range
 from reap_hub.data.scan import DataFile, DataSource
 from reap_hub.data.spec import HubDataset
 from reap_hub.errors import DataError, NetworkError
 
 _BLOCK_BYTES = 2**20
+"""The read-ahead. The client's default would fetch five times as much at each place sampled."""
 
 
 def hub_source(dataset: HubDataset) -> DataSource:
@@ -101,46 +100,24 @@ def _sizes(dataset: HubDataset, paths: list[str]) -> dict[str, int]:
 
 
 def _open(dataset: HubDataset, path: str, size: int) -> IO[bytes]:
-    return io.BufferedReader(_RemoteFile(dataset, path, size))
+    """Holds one block of the file in memory, and nothing on disk."""
+    doing = f"reading {path} of the dataset {dataset.name}"
 
+    def patiently(request: Callable[[], Any]) -> Any:
+        with hub_errors.explained(DataError, dataset.repo, doing):
+            return retry.call(request, doing)
 
-class _RemoteFile(io.RawIOBase):
-    """Holds one block of a file in memory, and nothing on disk."""
+    def fetch(start: int, end: int) -> bytes:
+        block: bytes = patiently(partial(fetch_once, start, end))
+        if len(block) != end - start:
+            raise NetworkError(
+                f"Asked for {end - start} bytes of {path} in {dataset.name}, the Hub sent "
+                f"{len(block)}. Check that HF_ENDPOINT and any proxy serve ranges."
+            )
+        return block
 
-    def __init__(self, dataset: HubDataset, path: str, size: int) -> None:
-        self._dataset, self._path, self._size = dataset, path, size
-        self._position, self._block_start, self._block = 0, 0, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        if not 0 <= self._position - self._block_start < len(self._block):
-            end = min(self._position + max(len(buffer), _BLOCK_BYTES), self._size)
-            doing = f"reading {self._path} of the dataset {self._dataset.name}"
-            with hub_errors.explained(DataError, self._dataset.repo, doing):
-                self._block = retry.call(lambda: self._fetch(self._position, end), doing)
-            self._block_start = self._position
-        start = self._position - self._block_start
-        data = self._block[start : start + len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _fetch(self, start: int, end: int) -> bytes:
-        dataset = self._dataset
-        url = hf_hub_url(dataset.repo, self._path, repo_type="dataset", revision=dataset.revision)
-        name = f"{self._path} in {dataset.name}"
-        with open_range(url, start, end, size=self._size, name=name) as response:
-            if len(data := response.read()) != end - start:
-                raise NetworkError(f"The Hub sent another length of {name} than was asked for.")
-        return data
+    url = f"datasets/{dataset.repo}@{dataset.revision}/{path}"
+    file = patiently(lambda: HfFileSystem().open(url, block_size=_BLOCK_BYTES, size=size))
+    # The client gives up on a range within half a minute, too soon for a long job.
+    fetch_once, file.cache.fetcher = file.cache.fetcher, fetch
+    return io.BufferedReader(file)
