@@ -45,6 +45,8 @@ def assign(owner: nn.Module, name: str, tensor: Tensor) -> None:
     path, _, attribute = name.rpartition(".")
     module = owner.get_submodule(path)
     if attribute in module._parameters:
-        module._parameters[attribute] = nn.Parameter(tensor, requires_grad=False)
+        module._parameters[attribute] = (
+            tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+        )
     else:
         (module._buffers if attribute in module._buffers else vars(module))[attribute] = tensor

@@ -54,8 +54,8 @@ class StreamedModel:
         )
         self._backbone.register_forward_hook(self._leave)
 
-    def load(self, name: str, tensors: Tensors) -> list[str]:
-        """Fill a part from its stored tensors. Returns the names of the parameters it set."""
+    def load(self, name: str, tensors: Tensors) -> Tensors:
+        """Fill a part from its stored tensors. Returns the meta tensors that made way."""
         meta_model, part = self.meta_model, self.meta_model.parts[name]
         if name == INPUTS:
             self._inputs = dict(tensors)
@@ -72,25 +72,25 @@ class StreamedModel:
             for one, other in (pair, pair[::-1]):
                 if one in loaded and not meta_model.is_in_tower(other):
                     loaded.setdefault(other, loaded[one])
+        replaced = {target: tensor_at(part.owner, target) for target in loaded}
         for target, tensor in loaded.items():
             assign(part.owner, target, tensor)
         if part.experts and part.experts.matrices:
             self.expert_weights = ExpertWeights(meta_model, part, tensors, self.device)
-        return list(loaded)
+        return replaced
 
     @contextmanager
     def loaded(self, name: str, tensors: Tensors) -> Iterator[None]:
         """The inputs and the head stay loaded afterwards."""
-        part, targets = self.meta_model.parts[name], self.load(name, tensors)
+        part, replaced = self.meta_model.parts[name], self.load(name, tensors)
         del tensors
         try:
             yield
         finally:
             self.expert_weights = None
-            for target in targets:
+            for target, blank in replaced.items():  # New ones would scatter over the heap.
                 # A norm that all MTP layers share is loaded with the first of them, and stays.
                 if part.path and is_within(target, part.path):
-                    blank = torch.empty_like(tensor_at(part.owner, target), device="meta")
                     assign(part.owner, target, blank)
 
     def drop_embeddings(self) -> None:
