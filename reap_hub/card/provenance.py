@@ -30,11 +30,12 @@ def data_table(sources: Sequence[DataUse]) -> Table:
         repo = dataset_id(source)
         name = source.name + " (model-written)" * source.demo
         skipped = f" (+{source.skipped_rows:,} empty)" if source.skipped_rows else ""
+        cut = f", {source.cut_rows:,} cut" if source.cut_rows else ""
         rows.append(
             (
                 link(name, repo and f"{HUB}/datasets/{repo}/tree/{source.revision}"),
                 (source.revision or "")[:10],
-                formatting.count(source.rows) + skipped,
+                formatting.count(source.rows) + cut + skipped,
                 formatting.count(source.tokens),
                 formatting.share(source.tokens / total) if total else "",
             )

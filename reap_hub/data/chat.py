@@ -1,79 +1,112 @@
 """Conversations in the spellings that datasets use, as the messages that chat templates take."""
 
-import copy
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
+"""`role` and `content`, and maybe `reasoning_content`, `tool_calls`, `name` and `tool_call_id`."""
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function": "tool",
-    "observation": "tool",
-    "function_response": "tool",
+    **dict.fromkeys(["human", "prompter"], "user"),
+    **dict.fromkeys(["gpt", "bot", "model", "ai", "chatbot"], "assistant"),
+    **dict.fromkeys(["function", "observation", "function_response", "ipython"], "tool"),
 }
+_CALLS = ("tool_use", "function_call", "tool_call")
+_RESULTS = ("tool_result", "function_call_output")
+_THOUGHTS = ("thinking", "reasoning")
+_NOT_TEXT = re.compile(r"image|audio|video|file|document|redacted|inline_?data", re.IGNORECASE)
+_THINK = re.compile(r"\s*(?:<think>)?(?P<reasoning>.*?)</think>(?P<answer>.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]]
+    media: int = 0
+    """Pictures, sounds and other blocks that hold no text."""
 
     def plain(self) -> str:
         """The text for a model without a chat template."""
-        turns = [f"Tools: {_json(self.tools)}"] if self.tools else []
-        for message in self.with_calls_as_text():
-            parts = [message.get("reasoning_content"), message["content"]]
+        turns = [f"Tools: {to_json(self.tools)}"] if self.tools else []
+        for message in self.messages:
+            calls = [to_json(call["function"]) for call in message.get("tool_calls", [])]
+            parts = [message.get("reasoning_content"), message["content"], *calls]
             turns.append(f"{message['role'].capitalize()}: " + "\n".join(filter(None, parts)))
         return "\n\n".join(turns)
-
-    def with_calls_as_text(self) -> list[Message]:
-        messages = [dict(message) for message in self.messages]
-        for message in messages:
-            calls = [_json(call["function"]) for call in message.pop("tool_calls", [])]
-            message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-        return messages
-
-    def with_arguments_as_text(self) -> list[Message]:
-        messages = copy.deepcopy(self.messages)
-        for call in (call for message in messages for call in message.get("tool_calls", [])):
-            call["function"]["arguments"] = _json(call["function"]["arguments"])
-        return messages
 
 
 def read_chat(turns: Any, tools: Any = None, system: Any = None) -> Chat | None:
     """A conversation, or None if nothing is said in it. Raises ValueError if it is malformed."""
-    messages = [_message(turn) for turn in _objects(turns, "the conversation")]
-    if not any(message["content"].strip() or "tool_calls" in message for message in messages):
+    messages: list[Message] = []
+    media: list[Any] = []
+    joinable = False
+    for turn in objects(turns, "the conversation"):
+        turn = {key.lower(): value for key, value in turn.items()}
+        # OpenAI's Responses API lists the reasoning and each call of one turn as items.
+        is_item = not _role(turn) and turn.get("type") in (*_CALLS, *_THOUGHTS, *_RESULTS)
+        for message in _messages(
+            {"role": "assistant", "content": [turn]} if is_item else turn, media
+        ):
+            if joinable and message["role"] == "assistant":
+                message = joined(messages.pop(), message)
+            messages.append(message)
+            joinable = is_item and message["role"] == "assistant"
+    if not any(map(_says_something, messages)):
         return None
+    system = _text(system, media) if isinstance(system, list) else system
     if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    return Chat(messages, [_tool(tool) for tool in _objects(tools, "tools")])
+    return Chat(messages, [_tool(tool) for tool in objects(tools, "tools")], len(media))
 
 
-def _json(value: Any) -> str:
+def is_turn(value: Any) -> bool:
+    keys = {str(key).lower() for key in value} if isinstance(value, dict) else set()
+    said = {"content", "value", "text", "parts", "tool_calls"}
+    return bool(keys & {"role", "from"} and keys & said)
+
+
+def joined(first: Message, second: Message) -> Message:
+    """Two messages as one."""
+    message = first | second
+    for key in {"content", "reasoning_content"} & message.keys():
+        message[key] = "\n\n".join(filter(None, [first.get(key), second.get(key)]))
+    if "tool_calls" in message:
+        message["tool_calls"] = first.get("tool_calls", []) + second.get("tool_calls", [])
+    return message
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """Moves a reply's `<think>` block to `reasoning_content`."""
+    inline = message["role"] == "assistant" and "</think>" in message["content"]
+    if not (inline and (match := _THINK.fullmatch(message["content"]))):
+        return message
+    thoughts = dict.fromkeys([message.get("reasoning_content"), match["reasoning"].strip("\n")])
+    reasoning = "\n\n".join(filter(None, thoughts))
+    return message | {"content": match["answer"].lstrip("\n"), "reasoning_content": reasoning}
+
+
+def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+def objects(value: Any, what: str) -> list[dict[str, Any]]:
     """A list of objects, any level of which may be stored as a JSON string."""
-    items = _decoded(value) or []
-    items = [_decoded(item) for item in (items if isinstance(items, list) else [items])]
+    items = decoded(value) or []
+    items = [decoded(item) for item in (items if isinstance(items, list) else [items])]
     if not all(isinstance(item, dict) for item in items):
         raise ValueError(f"{what} is not a JSON list of objects: {str(value)[:60]!r}")
     return [_without_nulls(item) for item in items]
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value)
-    except ValueError:
+    except (ValueError, RecursionError):
         return value.strip()
 
 
@@ -84,32 +117,76 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _message(turn: dict[str, Any]) -> Message:
-    turn = {key.lower(): value for key, value in turn.items()}
-    role = str(turn.get("role") or turn.get("from") or "").lower()
+def _role(turn: dict[str, Any]) -> str:
+    return str(turn.get("role") or turn.get("from") or "").lower()
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})
+
+
+def _messages(turn: dict[str, Any], media: list[Any]) -> list[Message]:
+    """The turn, after any tool results that it holds as blocks."""
+    role = _role(turn)
     if not role:
         raise ValueError(f"a turn has neither 'role' nor 'from', only: {', '.join(turn)}")
-    content = turn.get("content", turn.get("value", turn.get("text", "")))
-    calls = turn.get("tool_calls") or turn.get("function_call")
+    keys = ("content", "value", "text", "parts", "refusal")
+    content = next((turn[key] for key in keys if key in turn), "")
+    calls = objects(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
     if role == "function_call":
-        role, content, calls = "assistant", "", content
-    message: Message = {"role": _ROLES.get(role, role), "content": _content(content)}
-    if calls := _objects(calls, "tool_calls"):
-        message["tool_calls"] = [_call(call, index) for index, call in enumerate(calls)]
-    extras = ("name", "tool_call_id", "reasoning_content")
-    return message | {key: turn[key] for key in extras if key in turn}
-
-
-def _content(content: Any) -> str:
+        role = "assistant"
+        if isinstance(decoded(content), dict | list):  # Otherwise it stays, as the reply's text.
+            content, calls = "", objects(content, "tool_calls")
+    thoughts = [_text(turn[key], media) for key in REASONING_KEYS if key in turn]
+    results: list[Message] = []
     if isinstance(content, list):
-        texts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        return "\n".join(str(text) for text in texts if text)
-    return content if isinstance(content, str) else _json(content)
+        blocks, content = content, []
+        for block in blocks:
+            kind = block.get("type") if isinstance(block, dict) else None
+            if kind in _CALLS:
+                calls.append(block)
+            elif kind in _THOUGHTS:
+                fields = (kind, "text", "content", "summary")
+                thoughts.append(_text(next(filter(None, map(block.get, fields)), ""), media))
+            elif kind in _RESULTS:
+                result = _text(block.get("content", block.get("output", "")), media)
+                call_id = block.get("tool_use_id", block.get("call_id", ""))
+                results.append({"role": "tool", "content": result, "tool_call_id": call_id})
+            else:
+                content.append(block)
+    message: Message = {"role": _ROLES.get(role, role), "content": _text(content, media)}
+    if calls:
+        message["tool_calls"] = [_call(call, index) for index, call in enumerate(calls)]
+    if reasoning := "\n\n".join(dict.fromkeys(filter(str.strip, thoughts))):
+        message["reasoning_content"] = reasoning
+    message |= {key: turn[key] for key in ("name", "tool_call_id") if key in turn}
+    return results if results and not _says_something(message) else [*results, message]
+
+
+def _text(content: Any, media: list[Any]) -> str:
+    """A block of an unknown kind is kept as JSON."""
+    if not isinstance(content, list):
+        return content if isinstance(content, str) else to_json(content)
+    texts = []
+    for block in content:
+        if not isinstance(block, dict):
+            texts.append(block)
+        elif "text" in block or "refusal" in block:
+            texts.append(block.get("text", block.get("refusal")))
+        elif _NOT_TEXT.search(str(block.get("type") or next(iter(block), ""))):
+            media.append(block)
+        else:
+            texts.append(block and to_json(block))
+    return "\n".join(str(text) for text in texts if text)
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     function = tool.get("function", tool)
-    parameters = function.get("parameters") if isinstance(function, dict) else None
+    if not isinstance(function, dict):
+        function = tool
+    # Anthropic's name for the schema.
+    function = {"parameters" if k == "input_schema" else k: v for k, v in function.items()}
+    parameters = function.get("parameters")
     # xLAM lists the parameters bare, where templates expect a JSON schema.
     if isinstance(parameters, dict) and not isinstance(parameters.get("type"), str):
         properties = parameters.get("properties", parameters)
@@ -121,7 +198,13 @@ def _call(call: dict[str, Any], index: int) -> dict[str, Any]:
     function = call.get("function", call)
     if not isinstance(function, dict) or "name" not in function:
         raise ValueError(f"a tool call has no name: {str(call)[:60]!r}")
+    given = (
+        function[key] for key in ("arguments", "input", "parameters", "args") if key in function
+    )
     # Templates expect arguments as an object, and Mistral's an id of nine characters.
-    arguments = _without_nulls(_decoded(function.get("arguments")) or {})
-    named = {"name": function["name"], "arguments": arguments}
-    return {"id": call.get("id", f"call{index:05}"), "type": "function", "function": named}
+    named = {
+        "name": function["name"],
+        "arguments": _without_nulls(decoded(next(given, None)) or {}),
+    }
+    call_id = call.get("call_id", call.get("id", f"call{index:05}"))
+    return {"id": call_id, "type": "function", "function": named}

@@ -1,14 +1,13 @@
-"""What a row says: its columns as plain text or as a conversation."""
+"""What a row says: its columns as plain text, a conversation or token ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
-from reap_hub.data.chat import Chat, read_chat
+from reap_hub.data.chat import REASONING_KEYS, Chat, decoded, is_turn, objects, read_chat
+from reap_hub.data.examples import Example, TokenIds
 from reap_hub.data.formats import Columns
 from reap_hub.errors import OptionError
-
-Example = str | Chat
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 EXCHANGES = (
@@ -21,8 +20,13 @@ EXCHANGES = (
     ("problem", "solution"),
     ("inputs", "targets"),
     ("input", "output"),
+    *((question, "chosen") for question in ("prompt", "question", "instruction", "input")),
 )
 _FUNCTION_CALLING = {"query", "tools", "answers"}
+_REPLIES = ("choices", "chosen", "preferred_output", "completion")
+_REJECTED = re.compile("rejected|non_preferred")
+_IDENTIFIER_NAME = re.compile(r"(.*[\W_])?(id|uid|uuid|url|uri|link|path|hash|filename)")
+_IDENTIFIER = re.compile(r"\w+://\S+|(?=.*\d)[\w.:/-]{1,100}", re.ASCII)
 _LONGEST_NAME = 40
 _NUMBER = re.compile(r"[-+\d.,:/eE\s]*")
 
@@ -50,11 +54,13 @@ class RowTemplate:
 
 
 class RowReader:
-    """How to read the rows of one source, judged from its first rows."""
+    """How to read the rows of one file, judged from its first rows."""
 
     def __init__(self, head: Sequence[Columns], template: RowTemplate | None) -> None:
         self._blank: Columns = {name: None for row in head for name in row}
         self._template = None
+        self.columns: dict[str, None] = {}
+        """Those that were read, in order."""
         self.template_problem = None
         """Why the template does not apply to this source."""
         filled = [row for row in head if any(map(_filled, row.values()))]
@@ -67,13 +73,12 @@ class RowReader:
             except ValueError as error:
                 self.template_problem = f"{error} (the columns are {_listed(self._blank)})"
         self._text_column = "text"
-        if filled and not self._template and not _recognised(_lowered(self._blank)):
+        if filled and not self._template and not any(map(_has_known_form, head)):
             self._text_column = _only_text_column(filled, self.template_problem)
         self._known = {name for row in head if self._fits(row) for name in row}
 
     def _fits(self, row: Columns) -> bool:
-        lowered = _lowered(row)
-        return self._text_column in lowered or _recognised(lowered)
+        return self._text_column in _lifted(row) or _has_known_form(row)
 
     def read(self, row: Columns) -> Example | None:
         """None for a row without text. Raises ValueError for one that cannot be understood."""
@@ -81,12 +86,13 @@ class RowReader:
             return None
         if self._template:
             text = self._template.render(self._blank | row)
+            self.columns["--row-template"] = None
             return text if text.strip() else None
-        example = _example(_lowered(self._blank | row), self._text_column)
+        example = _example(_lifted(self._blank | row), self._text_column, self.columns)
         # A file that changes its columns halfway must not pass for one with many empty rows.
         if example is None and not self._fits(row):
             new = [value for name, value in row.items() if name not in self._known]
-            if any(map(_is_text, new)):
+            if any(map(_holds_text, new)):
                 raise ValueError(_unclear(row))
         return example
 
@@ -97,8 +103,14 @@ def _only_text_column(head: list[Columns], template_problem: str | None) -> str:
     # A header occurs once, unlike a label that happens to read "text".
     if sum(_recognised(_lowered(dict.fromkeys(row))) for row in cells) == 1:
         raise ValueError("the header is not on the first line. Remove the lines above it")
-    texts = {name for row in head for name, value in row.items() if _is_text(value)}
-    if len(texts) != 1:
+    said = [
+        (name, value)
+        for row in head
+        for name, value in _lifted(row).items()
+        if not (isinstance(value, dict) or _IDENTIFIER_NAME.fullmatch(name)) and _holds_text(value)
+    ]
+    texts = {name for name, value in said if not _IDENTIFIER.fullmatch(str(value)[:200])}
+    if len(texts) != 1 or not all(isinstance(value, str) for _, value in said):
         raise ValueError(template_problem or _unclear({n: None for row in head for n in row}))
     name = texts.pop()
     if len(name) > _LONGEST_NAME:
@@ -109,28 +121,124 @@ def _only_text_column(head: list[Columns], template_problem: str | None) -> str:
     return name.strip().lower()
 
 
-def _example(row: Columns, text_column: str) -> Example | None:
-    tools, system = row.get("tools"), row.get("system") or row.get("system_prompt")
-    for name in CONVERSATIONS:
-        if _filled(row.get(name)):
-            return read_chat(row[name], tools, system)
-    if _filled(row.get(text_column)):
+def _example(row: Columns, text_column: str, used: dict[str, None]) -> Example | None:
+    def use(*names: str) -> None:
+        used.update(dict.fromkeys(name for name in names if _filled(row.get(name))))
+
+    def chat(turns: list[Any], *names: str) -> Chat | None:
+        use(*names, "tools", "functions", "system", "system_prompt")
+        tools = row.get("tools") or row.get("functions")
+        return read_chat(turns, tools, row.get("system") or row.get("system_prompt"))
+
+    usual = next((name for name in CONVERSATIONS if _filled(row.get(name))), None)
+    if not usual and _filled(row.get(text_column)):
+        use(text_column)
         return _text(row, text_column)
+    found = _conversations(row, usual)
+    if found.keys() - {"history"}:
+        turns, names = _whole_conversation(row, found, usual)
+        return chat(turns, *names)
     if row.keys() >= _FUNCTION_CALLING:
         answer = {"role": "assistant", "tool_calls": row["answers"]}
-        return read_chat([{"role": "user", "content": _text(row, "query")}, answer], tools, system)
+        return chat([{"role": "user", "content": _text(row, "query")}, answer], "query", "answers")
     pairs = [pair for pair in EXCHANGES if row.keys() >= set(pair)]
     pairs = [pair for pair in pairs if any(_filled(row[name]) for name in pair)]
     complete = [pair for pair in pairs if all(_filled(row[name]) for name in pair)]
-    if not pairs:
-        return None
-    question, answer_column = (complete or pairs)[0]
-    if any(question not in pair and answer_column not in pair for pair in complete):
-        raise ValueError(_unclear(row))
-    asked = dict.fromkeys([question, "input", "context"])
-    prompt = "\n\n".join(_text(row, name) for name in asked if _filled(row.get(name)))
-    turns = [("user", prompt), ("assistant", _text(row, answer_column))]
-    return read_chat([{"role": role, "content": text} for role, text in turns], tools, system)
+    if pairs:
+        question, reply = (complete or pairs)[0]
+        if any(question not in pair and reply not in pair for pair in complete):
+            raise ValueError(_unclear(row))
+        asked = dict.fromkeys([question, "input", "context"])
+        prompt = "\n\n".join(_text(row, name) for name in asked if _filled(row.get(name)))
+        turns = [*found.get("history", []), {"role": "user", "content": prompt}]
+        return chat([*turns, _reply(row, reply)], *found, *asked, *REASONING_KEYS, reply)
+    if found:
+        return chat(found["history"], "history")
+    if _filled(row.get("input_ids")):
+        use("input_ids")
+        return TokenIds.of(row)
+    use("chosen")
+    return _text(row, "chosen") if _filled(row.get("chosen")) else None
+
+
+def _conversations(row: Columns, usual: str | None) -> dict[str, list[Any]]:
+    """The turns in each column that holds some, whatever its name."""
+    found = {usual: objects(row[usual], "the conversation")} if usual else {}
+    for name, value in row.items():
+        if name in found or _REJECTED.search(name) or (usual and name not in _REPLIES):
+            continue
+        value = decoded(value) if isinstance(value, str) and value[:1] == "[" else value
+        items = value if isinstance(value, list) else [value] * (name == "chosen")
+        if name == "choices" and items and isinstance(items[0], dict):
+            items = [items[0].get("message")]
+        elif name == "history" and all(isinstance(i, list) and len(i) == 2 for i in items):
+            roles = ("user", "assistant")
+            items = [{"role": r, "content": i[n]} for i in items for n, r in enumerate(roles)]
+        if any(map(is_turn, items)):
+            found[name] = objects(items, f"the column '{name}'")
+    return found
+
+
+def _whole_conversation(
+    row: Columns, found: dict[str, list[Any]], usual: str | None
+) -> tuple[list[Any], list[str]]:
+    """A prompt and its reply may lie in two columns, each as turns or as text."""
+
+    def is_reply(turn: Any) -> bool:
+        return (chat := read_chat([turn])) is not None and chat.messages[0]["role"] == "assistant"
+
+    def text_in(names: Sequence[str]) -> str | None:
+        return next((n for n in names if isinstance(row.get(n), str) and n not in found), None)
+
+    names = sorted(filter(found.get, found), key=lambda name: is_reply(found[name][0]))
+    if not names:
+        return [], []
+    turns = found[names[0]]
+    if usual and is_reply(turns[-1]) and names[0] == usual:
+        names = [usual]
+    for other in (found[name] for name in names[1:]):
+        short, long = sorted([turns, other], key=len)
+        if long[: len(short)] == short:
+            turns = long
+        elif is_reply(other[0]) != is_reply(turns[-1]):
+            turns = turns + other
+        else:
+            raise ValueError(_unclear(row))
+    questions, replies = zip(*EXCHANGES, strict=True)
+    if is_reply(turns[0]) and (name := text_in(questions)) and _filled(row[name]):
+        return [{"role": "user", "content": row[name]}, *turns], [name, *names]
+    if not any(map(is_reply, turns[-2:])) and (name := text_in(replies)) and _filled(row[name]):
+        return [*turns, _reply(row, name)], [*names, name]
+    return turns, names
+
+
+def _reply(row: Columns, name: str) -> dict[str, Any]:
+    reasoning = {key: row[key] for key in REASONING_KEYS if isinstance(row.get(key), str)}
+    return {"role": "assistant", "content": _text(row, name), **reasoning}
+
+
+def _has_known_form(row: Columns) -> bool:
+    row = _lifted(row)
+    return _recognised(row) or bool(
+        row.keys() & {"input_ids", "chosen"} or _conversations(row, None)
+    )
+
+
+def _lifted(row: Columns) -> Columns:
+    """With the fields of nested objects too, such as a batch request's `body`. Outer names win."""
+    row = _lowered(row)
+    nested = [(name, value) for name, value in row.items() if isinstance(value, dict)]
+    if not nested or (_recognised(row) and row.keys().isdisjoint({"response", "input"})):
+        return row
+    for name, value in nested:
+        if name not in ("text", "tools", "chosen", *CONVERSATIONS) and not _REJECTED.search(name):
+            row = _lifted(value) | row
+    return row
+
+
+def _holds_text(value: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return _is_text(value) or any(map(_holds_text, inner))
 
 
 def _recognised(row: Columns) -> bool:
@@ -141,11 +249,13 @@ def _recognised(row: Columns) -> bool:
 def _lowered(row: Columns) -> Columns:
     """Where two names differ only in case, the column that has a value wins."""
     items = sorted(row.items(), key=lambda item: item[1] is not None)
-    return {name.strip().lower(): value for name, value in items}
+    return {str(name).strip().lower(): value for name, value in items}
 
 
 def _filled(value: Any) -> bool:
-    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    return len(value) > 0 if isinstance(value, Sized) else value is not None
 
 
 def _is_text(value: Any) -> bool:

@@ -14,12 +14,16 @@ class Row:
     source: int
     """An index into `Corpus.sources`."""
     tokens: NDArray[np.int32]
+    assistant: NDArray[np.bool_] | None = None
+    """Per token, whether the assistant wrote it. None for a row without a reply."""
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
     rows: tuple[Row, ...]
     sources: tuple[DataUse, ...]
+    columns: tuple[tuple[str, ...], ...] = ()
+    """Per source, the columns that were read. They are for the user, and no output holds them."""
 
     @property
     def num_tokens(self) -> int:

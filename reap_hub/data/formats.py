@@ -1,44 +1,69 @@
-"""Rows from one file, whole or from a few places in it."""
+"""Rows or running text from one file, whole or from a few places in it.
+
+A library parses each format. What is ours is where in a large file to read.
+"""
 
 import bz2
+import codecs
 import csv
 import gzip
 import io
 import json
 import lzma
+import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import IO, Any
 
-import numpy as np
-
-from reap_hub.errors import DataError
+from reap_hub.errors import DataError, ReapHubError, one_line
 
 Columns = dict[str, Any]
 """One row as its file holds it."""
 
 MAX_LINE = 64 * 2**20
-MAX_UNSEEKABLE = 2**30
+WHOLE_JSON = 16 * 2**20
+"""Characters. A longer JSON document is parsed row by row."""
 
 _FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".arrow", ".feather", ".ipc"], "arrow"),
+    **dict.fromkeys([".txt", ".text", ".md"], "text"),
     ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
     ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
 }
+_JSON_LINES = re.compile(r"\s*\{[^\n]*\}[ \t]*\n\s*\{")
+_WRAPPERS = ("data", "rows", "train")
+_BLOCK = 2**16
+_SAMPLED_ROW = 2**13
+"""The bytes of running text that count as one row of an excerpt."""
+
+
+def _zstd_open(file: IO[bytes]) -> Any:
+    import pyarrow as pa
+
+    return io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
+
+
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
+    ".zst": _zstd_open,
+    ".zstd": _zstd_open,
 }
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str
+    size: int
+    open: Callable[[], IO[bytes]]
+    path: Path | None = None
+    """Of a local file."""
 
 
 @dataclass(frozen=True)
@@ -50,66 +75,126 @@ class Excerpt:
     rows: int
     """Rows to read per span."""
     reach: int
-    """Bytes to read per span where the format does not allow seeking."""
+    """Bytes to fetch per span where the format does not allow seeking."""
+    stride: int = 1
+    """One in this many rows of a local Arrow file is read."""
 
 
 def format_of(name: str) -> str | None:
+    """None for any other extension, under which a file is running text too."""
     path = PurePath(name.lower())
-    return _FORMATS.get(PurePath(path.stem).suffix if _compressed(name) else path.suffix)
+    return _FORMATS.get(PurePath(path.stem).suffix if _decompressor(name) else path.suffix)
 
 
-def can_seek(name: str) -> bool:
-    return format_of(name) in ("jsonl", "text", "parquet") and not _compressed(name)
+def is_running_text(name: str) -> bool:
+    return format_of(name) in ("text", None)
 
 
-def read_rows(file: IO[bytes], name: str, size: int, excerpt: Excerpt | None) -> Iterator[Columns]:
-    """The rows of `file`, whose format `name` tells."""
-    kind = format_of(name)
-    if kind is None:
-        raise DataError(
-            f"Cannot tell the format of {name}. A data file's name ends in one of "
-            f"{', '.join(_FORMATS)}, and may go on with one of {', '.join(_DECOMPRESSORS)}."
-        )
-    try:
+def is_binary(file: DataFile) -> bool:
+    """Whether a file of no known format is a picture, an archive or the like."""
+    if format_of(file.name):
+        return False
+    with _opened(file) as (_, stream):
+        head = stream.read(_BLOCK)
+    return b"\0" in head or head.startswith(b"%PDF-")
+
+
+def read_rows(file: DataFile, excerpt: Excerpt | None) -> Iterator[Columns]:
+    kind = format_of(file.name)
+    with _opened(file) as (raw, stream):
         if kind == "parquet":
-            yield from _parquet_rows(file, size, excerpt)
-        elif excerpt is None:
-            yield from _all_rows(file, name, kind)
-        elif can_seek(name):
+            from reap_hub.data.tables import parquet_rows
+
+            yield from parquet_rows(stream, file.size, excerpt)
+        elif kind == "jsonl" and excerpt and stream is raw:
             for start, end in excerpt.spans:
-                lines = islice(_lines_between(file, start, end), excerpt.rows)
-                yield from _line_rows(lines, kind, f" after byte {start}")
+                lines = islice(_lines_between(raw, start, end), excerpt.rows)
+                yield from _jsonl_rows(lines, f" after byte {start}")
         else:
-            for count, row in enumerate(_all_rows(file, name, kind), 1):
-                yield row
-                spans = len(excerpt.spans)
-                if count >= excerpt.rows * spans and file.tell() > excerpt.reach * spans:
-                    break
-    except UnicodeDecodeError:
-        raise DataError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, OSError, EOFError, RecursionError, csv.Error, lzma.LZMAError) as error:
-        raise DataError(f"Cannot read {name} as {kind}: {error}") from None
+            if kind == "arrow":
+                from reap_hub.data.tables import arrow_rows
+
+                stride = excerpt.stride if excerpt and file.path else 1
+                rows = arrow_rows(stream, file.path if stream is raw else None, stride)
+            elif kind == "json":
+                rows = _json_rows(stream)
+            else:
+                rows = (_csv_rows if kind == "csv" else _jsonl_rows)(_lines(stream))
+            yield from _within_reach(rows, file, raw, excerpt)
 
 
-def _compressed(name: str) -> bool:
-    return PurePath(name.lower()).suffix in _DECOMPRESSORS
-
-
-def _all_rows(file: IO[bytes], name: str, kind: str) -> Iterator[Columns]:
-    if _compressed(name):
-        file = _DECOMPRESSORS[PurePath(name.lower()).suffix](file)
-    if kind == "arrow":
-        import pyarrow as pa
-
-        for batch in pa.ipc.open_stream(file):
-            yield from batch.to_pylist()
+def read_text(file: DataFile, excerpt: Excerpt | None) -> Iterator[Iterator[str]]:
+    """Each stretch of running text, as consecutive blocks. Line breaks become `\\n`."""
+    if excerpt is None or _decompressor(file.name):
+        yield _text_blocks(file, excerpt)
         return
-    with io.TextIOWrapper(file, encoding="utf-8-sig") as text:
-        if kind == "json":
-            yield from _json_rows(text)
-        else:
-            lines = iter(lambda: _bounded(text.readline(MAX_LINE)), "")
-            yield from _csv_rows(lines) if kind == "csv" else _line_rows(lines, kind)
+    with _opened(file) as (raw, _):
+        for start, end in excerpt.spans:
+            raw.seek(start)
+            block = raw.read(min(end - start, excerpt.rows * _SAMPLED_ROW))
+            # A place may begin and end within a character.
+            block = block.lstrip(bytes(range(0x80, 0xC0)))
+            text = codecs.getincrementaldecoder("utf-8-sig")().decode(block)
+            yield iter([_not_binary(io.StringIO(text, newline=None).read())])
+
+
+def as_row(value: Any) -> Columns:
+    if isinstance(value, dict):
+        return value
+    return {"messages" if isinstance(value, list) else "text": value}
+
+
+def _decompressor(name: str) -> Callable[[IO[bytes]], Any] | None:
+    return _DECOMPRESSORS.get(PurePath(name.lower()).suffix)
+
+
+@contextmanager
+def _opened(file: DataFile) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The file as stored, and decompressed."""
+    try:
+        with file.open() as raw:
+            decompress = _decompressor(file.name)
+            yield raw, decompress(raw) if decompress else raw
+    except ReapHubError:
+        raise
+    except UnicodeDecodeError:
+        raise DataError(
+            f"{file.name} is not UTF-8 text. Save it as UTF-8, or as Parquet or Arrow."
+        ) from None
+    except Exception as error:  # Each library has errors of its own for a damaged file.
+        reason = getattr(error, "strerror", None) or one_line(error)[:300]
+        kind = format_of(file.name) or "text"
+        raise DataError(f"Cannot read {file.name} as {kind}: {reason}") from None
+
+
+def _within_reach(
+    items: Iterator[Any], file: DataFile, raw: IO[bytes], excerpt: Excerpt | None
+) -> Iterator[Any]:
+    """All of a local file, and the head of a large one on the Hub."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if excerpt and not file.path:
+            spans = len(excerpt.spans)
+            if count >= excerpt.rows * spans and raw.tell() > excerpt.reach * spans:
+                return
+
+
+def _text_blocks(file: DataFile, excerpt: Excerpt | None) -> Iterator[str]:
+    with _opened(file) as (raw, stream):
+        text = io.TextIOWrapper(stream, encoding="utf-8-sig")
+        blocks = iter(lambda: _not_binary(text.read(_BLOCK)), "")
+        yield from _within_reach(blocks, file, raw, excerpt)
+
+
+def _not_binary(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+    return text
+
+
+def _lines(stream: IO[bytes]) -> Iterator[str]:
+    text = io.TextIOWrapper(stream, encoding="utf-8-sig")
+    return iter(lambda: _bounded(text.readline(MAX_LINE)), "")
 
 
 def _bounded(line: str) -> str:
@@ -127,43 +212,41 @@ def _lines_between(file: IO[bytes], start: int, end: int) -> Iterator[str]:
         yield _bounded(file.readline(MAX_LINE).decode("utf-8-sig"))
 
 
-def _line_rows(lines: Iterable[str], kind: str, where: str = "") -> Iterator[Columns]:
+def _jsonl_rows(lines: Iterable[str], where: str = "") -> Iterator[Columns]:
     for number, line in enumerate(lines, 1):
-        if kind == "text":
-            yield {"text": line.rstrip("\r\n")}
-        elif line.strip():
-            try:
-                yield _as_row(json.loads(line))
-            except json.JSONDecodeError as error:
-                raise ValueError(
-                    f"line {number}{where} is not valid JSON ({error.msg}). "
-                    "Each line must hold one whole row."
-                ) from None
+        try:
+            if line.strip():
+                yield as_row(json.loads(line))
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"line {number}{where} is not valid JSON ({error.msg}). "
+                "Each line must hold one whole row."
+            ) from None
 
 
-def _as_row(value: Any) -> Columns:
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, list):
-        return {"messages": value}
-    return {"text": value}
-
-
-def _json_rows(text: IO[str]) -> Iterator[Columns]:
+def _json_rows(stream: IO[bytes]) -> Iterator[Columns]:
     """A list of rows, or an object around one. Many datasets also call JSONL `.json`."""
-    lines = iter(lambda: text.readline(MAX_UNSEEKABLE), "")
-    head = list(islice(filter(str.strip, lines), 2))
-    if len(head) == 2 and head[0].rstrip().endswith("}") and head[1].startswith("{"):
-        yield from _line_rows(chain(head, lines), "jsonl")
-        return
-    document = "".join(head) + text.read(MAX_UNSEEKABLE)
-    if len(document) > MAX_UNSEEKABLE:
-        raise ValueError(f"it is larger than {MAX_UNSEEKABLE >> 30} GiB. Convert it to JSONL.")
-    rows = json.loads(document or "[]")
-    if isinstance(rows, dict):
-        wrappers = [key for key in ("data", "rows", "train") if isinstance(rows.get(key), list)]
-        rows = rows[wrappers[0]] if len(wrappers) == 1 else [rows]
-    yield from map(_as_row, rows if isinstance(rows, list) else [rows])
+    text = io.TextIOWrapper(stream, encoding="utf-8-sig")
+    head = text.read(WHOLE_JSON)
+    if _JSON_LINES.match(head):
+        lines = (head + text.readline(MAX_LINE)).split("\n")
+        rest = iter(lambda: _bounded(text.readline(MAX_LINE)), "")
+        yield from _jsonl_rows(chain(lines, rest))
+    elif len(head) < WHOLE_JSON:
+        rows = json.loads(head.strip() or "[]")
+        if isinstance(rows, dict):
+            wrappers = [key for key in _WRAPPERS if isinstance(rows.get(key), list)]
+            rows = rows[wrappers[0]] if len(wrappers) == 1 else [rows]
+        yield from map(as_row, rows if isinstance(rows, list) else [rows])
+    else:
+        import ijson
+
+        blocks = chain([head], iter(lambda: text.read(_BLOCK), ""))
+        events = ijson.parse(ijson.from_iter(map(str.encode, blocks)), use_float=True)
+        lists = (at for at, event, _ in events if event == "start_array" and at in ("", *_WRAPPERS))
+        if (at := next(lists, None)) is None:
+            raise ValueError("it is large and holds no list of rows. Convert it to JSONL.")
+        yield from map(as_row, ijson.items(events, f"{at}.item".lstrip(".")))
 
 
 def _csv_rows(lines: Iterator[str]) -> Iterator[Columns]:
@@ -188,33 +271,3 @@ def _csv_rows(lines: Iterator[str]) -> Iterator[Columns]:
             )
         if cells and cells != header:
             yield dict.fromkeys(header) | dict(zip(header, cells, strict=False))
-
-
-def _parquet_rows(file: IO[bytes], size: int, excerpt: Excerpt | None) -> Iterator[Columns]:
-    import pyarrow.parquet as pq
-
-    # Without threads or read-ahead, nothing still reads `file` once this generator is closed.
-    table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    total = table.metadata.num_rows
-    wanted = None
-    if excerpt:
-        spans = [(start * total // size, end * total // size) for start, end in excerpt.spans]
-        wanted = np.concatenate([np.arange(a, min(b, a + excerpt.rows)) for a, b in spans])
-    first = 0
-    for group in range(table.num_row_groups):
-        count = table.metadata.row_group(group).num_rows
-        batches = table.iter_batches(256, [group], use_threads=False)
-        if excerpt is None or wanted is None:
-            for batch in batches:
-                yield from batch.to_pylist()
-            continue
-        picks = wanted[(wanted >= first) & (wanted < first + count)] - first
-        first += count
-        # A row group can only be read from its start, so a long one gives rows nearer to that.
-        reach = -(-len(picks) // excerpt.rows) * excerpt.reach * total // size
-        if len(picks) and picks[-1] > reach:
-            picks = np.arange(len(picks)) * max(reach // len(picks), 1)
-        while len(picks):
-            batch = next(batches)
-            yield from batch.take(picks[picks < len(batch)]).to_pylist()
-            picks = picks[picks >= len(batch)] - len(batch)

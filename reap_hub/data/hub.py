@@ -13,7 +13,8 @@ from huggingface_hub import HfApi, HfFileSystem, RepoFile
 from huggingface_hub.errors import HfHubHTTPError
 
 from reap_hub import hub_errors, retry
-from reap_hub.data.scan import DataFile, DataSource
+from reap_hub.data.formats import DataFile
+from reap_hub.data.scan import DataSource
 from reap_hub.data.spec import HubDataset
 from reap_hub.errors import DataError, NetworkError
 

@@ -1,40 +1,43 @@
 """From a recipe to tokenised calibration and evaluation rows that share nothing."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import logging
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
 from reap_hub.data.columns import RowTemplate
-from reap_hub.data.corpus import Corpus, Row, fingerprint
-from reap_hub.data.encode import Encoder, Text
-from reap_hub.data.pool import Pool, draw_pool
+from reap_hub.data.corpus import Corpus, Row
+from reap_hub.data.encode import Encoder
+from reap_hub.data.holdout import Candidate, Candidates, Reserved
+from reap_hub.data.pool import Pool, PoolSize, draw_pool
 from reap_hub.data.scan import DataSource, local_source
 from reap_hub.data.spec import (
     DEFAULT_MIX,
     PRIVATE_LABEL,
     SAMPLE_PATH,
+    HubDataset,
     LocalFile,
     Origin,
     Spec,
     equal_shares,
     parse_specs,
-    share_rows,
 )
 from reap_hub.errors import DataError, OptionError
+from reap_hub.in_memory import InMemoryRows
 from reap_hub.recipe import Recipe
 from reap_hub.report.data import DataUse
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Tokens = NDArray[np.int32]
+logger = logging.getLogger(__name__)
 
 # Rows drawn beyond the need, to stand in for those that repeat an evaluation row.
 _SPARE_ROWS = 256
+# In a mix of more sources than this, each has only as many spare rows as this.
+_FEW_SOURCES = 16
 
 
 @dataclass(frozen=True)
@@ -55,28 +58,47 @@ class Data:
 class _Request:
     spec: Spec
     rows: int
+    """0 where the spec asks for tokens."""
+
+    def take(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        if not self.spec.tokens:
+            return list(islice(candidates, self.rows))
+        taken: list[Candidate] = []
+        left = self.spec.tokens
+        for candidate in candidates:
+            if (left := left - len(candidate.tokens)) < 0 and taken:
+                break
+            taken.append(candidate)
+        return taken
 
 
 def load_data(
     recipe: Recipe, tokenizer: "PreTrainedTokenizerBase", max_length: int, used: Container[str] = ()
 ) -> Data:
     """`used` has the fingerprints of rows that an earlier run calibrated on."""
-    calibration, evaluation = _requests(recipe)
-    pools = _draw_pools(recipe, calibration, evaluation)
+    calibration, evaluation = _requests(recipe, max_length)
+    encoder = Encoder(tokenizer, max_length, recipe.chat_template)
+    held_out = evaluation or _hold_outs(recipe, calibration)
+    pools = _draw_pools(recipe, calibration, held_out, encoder, used)
     problems = [f"{pool.source.origin.name}: {pool.template_problem}" for pool in pools.values()]
     if all(pool.template_problem for pool in pools.values()):
         raise OptionError(f"{'; '.join(problems)}. Use those columns in the snippet.")
-    encoder = Encoder(tokenizer, max_length)
-    texts = {origin: encoder.render(pool.examples, origin.name) for origin, pool in pools.items()}
+    candidates = {origin: Candidates(pool, encoder, used) for origin, pool in pools.items()}
+    twins = {pools[request.spec.origin].contents: request for request in calibration}
+    earlier = Reserved()
+    for request in calibration if used else ():
+        earlier.add_all(row for row in candidates[request.spec.origin] if row.used)
 
     # Evaluation rows are chosen first, and calibration takes what is left.
-    reserved: set[bytes] = set()
+    reserved = Reserved()
     measured = []
-    for request in evaluation or _hold_outs(recipe, calibration):
+    for request in held_out:
         origin = request.spec.origin
-        count = _spared(request.rows, texts[origin], calibration, texts)
-        unused = (row for row in map(encoder.encode, texts[origin]) if fingerprint(row) not in used)
-        rows = list(islice(_reserve(unused, reserved), count))
+        if twin := twins.get(pools[origin].contents):
+            request = _spared(request, twin, candidates[origin])
+        unused = (row for row in candidates[origin] if not row.used and row not in earlier)
+        rows = request.take(Reserved().distinct(row for row in unused if row not in reserved))
+        reserved.add_all(rows)
         if rows:
             measured.append((pools[origin], rows))
         elif evaluation:
@@ -84,6 +106,8 @@ def load_data(
                 f"{origin.name} has no usable rows for evaluation. A row needs two tokens or more, "
                 "and cannot also serve another source. Give other --eval-data, or use --no-eval."
             )
+        else:
+            logger.warning("%s has no row to spare, and is not evaluated.", origin.name)
     if not measured and not recipe.no_eval:
         raise DataError(
             "The calibration data has too few different rows to hold any out for evaluation. "
@@ -93,15 +117,18 @@ def load_data(
     calibrated = []
     for request in calibration:
         origin = request.spec.origin
-        encoded = map(encoder.encode, texts[origin])
-        free = (row for row in encoded if len(row) and row.tobytes() not in reserved)
-        rows = list(islice(free, request.rows))
+        rows = request.take(row for row in candidates[origin] if row not in reserved)
         if not rows:
             raise DataError(
                 f"{origin.name} has no usable rows: cut at {max_length} tokens, each is empty or "
                 "repeats an evaluation row. Give more varied rows, or raise --max-length."
             )
+        wanted, tokens = request.spec.tokens or 0, sum(len(row.tokens) for row in rows)
+        if tokens + max_length < wanted:
+            logger.warning("%s gives only %d of its %d tokens.", origin.name, tokens, wanted)
         calibrated.append((pools[origin], rows))
+    for each in candidates.values():
+        each.warn()
 
     # A label covers its source wherever that is used.
     labels = {pool.source.origin: PRIVATE_LABEL for pool in pools.values() if pool.source.private}
@@ -110,9 +137,11 @@ def load_data(
     withheld: dict[str, str] = {}
 
     def recorded(requests: Sequence[_Request]) -> tuple[str, ...]:
-        specs = [Spec(pools[r.spec.origin].source.origin, r.spec.rows) for r in requests]
+        specs = [
+            replace(r.spec, origin=pools[r.spec.origin].source.origin, label=None) for r in requests
+        ]
         hidden = (spec for spec in specs if spec.origin in labels)
-        withheld.update({str(s): str(Spec(s.origin, s.rows, labels[s.origin])) for s in hidden})
+        withheld.update({str(s): str(replace(s, label=labels[s.origin])) for s in hidden})
         return tuple(map(str, specs))
 
     return Data(
@@ -132,42 +161,62 @@ def estimate_tokens(
 
     Exact if all sources are local. Otherwise an upper bound, with each row at full length.
     """
-    calibration, evaluation = _requests(recipe)
-    if all(isinstance(request.spec.origin, LocalFile) for request in calibration + evaluation):
+    calibration, evaluation = _requests(recipe, max_length)
+    if not any(isinstance(request.spec.origin, HubDataset) for request in calibration + evaluation):
         data = load_data(recipe, load_tokenizer(), max_length)
         return data.calibration.num_tokens, data.evaluation.num_tokens if data.evaluation else 0
     measured = evaluation or _hold_outs(recipe, calibration)
-    first, second = (max_length * sum(r.rows for r in each) for each in (calibration, measured))
+    first, second = (
+        sum(max_length * r.rows or max(r.spec.tokens or 0, max_length) for r in each)
+        for each in (calibration, measured)
+    )
     return first, second
 
 
-def _requests(recipe: Recipe) -> tuple[list[_Request], list[_Request]]:
-    def requests(texts: Sequence[str], total: int, option: str) -> list[_Request]:
-        specs = parse_specs(texts)
-        return list(map(_Request, specs, share_rows(specs, total, option)))
+def _requests(recipe: Recipe, max_length: int) -> tuple[list[_Request], list[_Request]]:
+    def requests(specs: list[Spec], total: int) -> list[_Request]:
+        shares = iter(equal_shares(total, sum(not (s.rows or s.tokens) for s in specs)))
+        return [_Request(s, 0 if s.tokens else s.rows or max(next(shares), 1)) for s in specs]
 
-    return (
-        requests(recipe.calibration or DEFAULT_MIX, recipe.samples, "--samples"),
-        requests(recipe.eval_data, recipe.eval_samples, "--eval-samples"),
-    )
+    share = max(recipe.samples * max_length // len(DEFAULT_MIX), 1)
+    specs = parse_specs(recipe.calibration or [f"{name}:{share}tokens" for name in DEFAULT_MIX])
+    if recipe.samples < (sharing := sum(not (spec.rows or spec.tokens) for spec in specs)):
+        raise OptionError(
+            f"--samples {recipe.samples} is too few for {sharing} sources to share. "
+            f"Use {sharing} or more."
+        )
+    evaluation = requests(parse_specs(recipe.eval_data), recipe.eval_samples)
+    return requests(specs, recipe.samples), evaluation
 
 
 def _draw_pools(
-    recipe: Recipe, calibration: list[_Request], evaluation: list[_Request]
+    recipe: Recipe,
+    calibration: list[_Request],
+    evaluation: list[_Request],
+    encoder: Encoder,
+    used: Container[str],
 ) -> dict[Origin, Pool]:
     template = RowTemplate(recipe.row_template) if recipe.row_template else None
-    measured = sum(request.rows for request in evaluation or _hold_outs(recipe, calibration))
+    rows: Counter[Origin] = Counter()
+    tokens: Counter[Origin] = Counter()
+    for request in calibration + evaluation:
+        rows[request.spec.origin] += request.rows
+        tokens[request.spec.origin] += request.spec.tokens or 0
     # One size for all, so that two copies of a source give one pool.
-    size = max(request.rows for request in calibration) + 2 * measured + _SPARE_ROWS
-    origins = dict.fromkeys(request.spec.origin for request in calibration + evaluation)
+    common = max(r.rows for r in calibration) + 2 * sum(r.rows for r in evaluation) + _SPARE_ROWS
     # Every source is found before any is read, so that a misspelt one fails at once.
-    sources = {origin: _find(origin) for origin in origins}
-    return {
-        origin: draw_pool(source, size, recipe.seed, template) for origin, source in sources.items()
-    }
+    sources = {origin: _find(origin) for origin in rows}
+    pools = {}
+    for origin, source in sources.items():
+        size = common if len(sources) <= _FEW_SOURCES else 2 * rows[origin] + _FEW_SOURCES
+        limits = PoolSize(size, tokens[origin], encoder.max_length)
+        pools[origin] = draw_pool(source, limits, recipe.seed, template, keep_rows=bool(used))
+    return pools
 
 
 def _find(origin: Origin) -> DataSource:
+    if isinstance(origin, InMemoryRows):
+        return DataSource(origin, None, ())
     if isinstance(origin, LocalFile):
         return local_source(origin)
     from reap_hub.data.hub import hub_source  # Importing `datasets` takes a second or more.
@@ -176,40 +225,34 @@ def _find(origin: Origin) -> DataSource:
 
 
 def _hold_outs(recipe: Recipe, calibration: list[_Request]) -> list[_Request]:
-    shares = equal_shares(0 if recipe.no_eval else recipe.eval_samples, len(calibration))
-    return [_Request(each.spec, rows) for each, rows in zip(calibration, shares, strict=True)]
+    shares = equal_shares(recipe.eval_samples, len(calibration))
+    pairs = () if recipe.no_eval else zip(calibration, shares, strict=True)
+    return [_Request(Spec(each.spec.origin), max(rows, 1)) for each, rows in pairs]
 
 
-def _spared(
-    count: int, candidates: list[Text], calibration: list[_Request], texts: dict[Origin, list[Text]]
-) -> int:
-    """How many of `count` rows evaluation may take, if calibration draws on the same rows."""
-    offered = set(candidates)
-    for request in calibration:
-        if set(texts[request.spec.origin]) == offered:
-            count = _hold_out_count(len(offered), request.rows, count)
-    return count
+def _spared(evaluation: _Request, calibration: _Request, candidates: Candidates) -> _Request:
+    """What evaluation may take of rows that calibration draws on too."""
+    rows = candidates.different()
+    count = len(evaluation.take(rows))
+    available = count + len(calibration.take(rows))
+    if calibration.spec.tokens:
+        is_enough = next(rows, None) is not None
+    else:
+        is_enough = available == count + calibration.rows
+    if is_enough:
+        return evaluation
+    return _Request(
+        Spec(evaluation.spec.origin), min(count, max(available // 10, 1), max(available - 1, 0))
+    )
 
 
-def _hold_out_count(available: int, calibration_rows: int, count: int) -> int:
-    if available >= calibration_rows + count:
-        return count
-    return min(count, max(available // 10, 1), available - 1)
-
-
-def _reserve(rows: Iterable[Tokens], reserved: set[bytes]) -> Iterator[Tokens]:
-    for row in rows:
-        if len(row) >= 2 and row.tobytes() not in reserved:
-            reserved.add(row.tobytes())
-            yield row
-
-
-def _corpus(parts: Sequence[tuple[Pool, list[Tokens]]], labels: dict[Origin, str]) -> Corpus:
-    uses, names = [], []
+def _corpus(parts: Sequence[tuple[Pool, list[Candidate]]], labels: dict[Origin, str]) -> Corpus:
+    uses = []
+    names: Counter[str] = Counter()
     for pool, rows in parts:
         origin = pool.source.origin
-        names.append(name := labels.get(origin, origin.name))
-        repeats = names.count(name)
+        names[name := labels.get(origin, origin.name)] += 1
+        repeats = names[name]
         # A commit would lead to its dataset. A file's hash leads nowhere.
         has_revision = isinstance(origin, LocalFile) or origin not in labels
         uses.append(
@@ -217,10 +260,15 @@ def _corpus(parts: Sequence[tuple[Pool, list[Tokens]]], labels: dict[Origin, str
                 name=name if repeats == 1 else f"{name} ({repeats})",
                 revision=pool.source.revision if has_revision else None,
                 rows=len(rows),
-                tokens=sum(map(len, rows)),
+                tokens=sum(len(row.tokens) for row in rows),
+                cut_rows=sum(row.cut for row in rows),
                 skipped_rows=pool.skipped_rows,
                 demo=origin == LocalFile(SAMPLE_PATH),
             )
         )
-    indexed = (Row(index, row) for index, (_, rows) in enumerate(parts) for row in rows)
-    return Corpus(tuple(indexed), tuple(uses))
+    indexed = (
+        Row(index, row.tokens, row.assistant)
+        for index, (_, rows) in enumerate(parts)
+        for row in rows
+    )
+    return Corpus(tuple(indexed), tuple(uses), tuple(pool.columns for pool, _ in parts))

@@ -9,10 +9,12 @@ class DataUse(Record):
     name: str
     """Unique within its list: `id[subset](split)`, a file's base name or a label. Never a path."""
     revision: str | None = None
-    """The commit of a Hub dataset, or the SHA-256 of a file."""
+    """The commit of a Hub dataset, or the SHA-256 of a file or of a folder's files."""
     rows: int
     tokens: int
     skipped_rows: int = 0
     """Rows without text."""
+    cut_rows: int = 0
+    """Rows that are a window of a longer text, or a shortened conversation."""
     demo: bool = False
     """Whether this is the small model-written sample in the package."""

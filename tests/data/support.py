@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -57,3 +58,22 @@ def texts(corpus):
 
 def read(calibration, **options):
     return sorted(texts(load(calibration, no_eval=True, **options).calibration))
+
+
+def chat(question, answer, **more):
+    reply = {"role": "assistant", "content": answer, **more}
+    return {"messages": [{"role": "user", "content": question}, reply]}
+
+
+def prose(length, seed=0):
+    return "".join(random.Random(seed).choices("etaoinshrdlu   ", k=length))
+
+
+def templated(template):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def replies(row):
+    return TOKENIZER.decode(row.tokens[row.assistant])

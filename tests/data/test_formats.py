@@ -4,7 +4,7 @@ from reap_hub.data import formats, scan
 from reap_hub.errors import DataError
 from tests.data.support import load, numbered, read, texts, write
 
-FORMATS = ["jsonl", "json", "csv", "tsv", "parquet", "arrow", "txt", "jsonl.gz", "json.gz"]
+FORMATS = ["jsonl", "json", "csv", "tsv", "parquet", "arrow", "jsonl.gz", "json.gz"]
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -30,7 +30,6 @@ def test_format_name_and_empty_rows_do_not_change_the_draw(tmp_path, kind):
         ("a.csv", "\nid; TEXT ;note\n1;één;x\n;;\n2;two, 2;y\n"),
         ("a.csv", 'id,sentence,,\n1,één,,\n2,"two, 2",,\n'),
         ("a.csv", 'id, text\n1, één\n2, "two, 2"\n'),
-        ("A.TXT", "\ufefféén\r\n\r\ntwo, 2"),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, content):
@@ -56,7 +55,9 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.csv", b"text,text\na,b\n", "repeats a name"),
         ("a.parquet", b"not a table", "Cannot read a.parquet as parquet"),
         ("a.jsonl.gz", b"not zipped", "Cannot read a.jsonl.gz"),
-        ("a.xlsx", b"PK", "Cannot tell the format of a.xlsx"),
+        ("a.xlsx", b"PK\0", "it is binary"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08" + bytes(7) + b"\xff" * 60, "Cannot read a.jsonl.gz"),
+        ("a.jsonl.zst", b"not zipped", "Cannot read a.jsonl.zst"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
@@ -66,16 +67,13 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
 
 
 def test_limits_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "MAX_UNSEEKABLE", 100)
-    with pytest.raises(DataError, match="Convert it to JSONL or Parquet"):
-        read(write(tmp_path / "a.csv", numbered(50)))
     monkeypatch.setattr(formats, "MAX_LINE", 100)
     with pytest.raises(DataError, match="a line is longer"):
-        read(write(tmp_path / "a.txt", [{"text": "x" * 200}]))
+        read(write(tmp_path / "a.jsonl", [{"text": "x" * 200}]))
 
 
 @pytest.mark.parametrize("large", [False, True])
-@pytest.mark.parametrize("kind", ["jsonl", "txt", "parquet", "csv", "jsonl.gz"])
+@pytest.mark.parametrize("kind", ["jsonl", "arrow", "parquet", "csv", "jsonl.gz"])
 def test_a_sorted_corpus_is_sampled_all_over(tmp_path, monkeypatch, kind, large):
     if large:
         monkeypatch.setattr(scan, "READ_WHOLE", 1000)
@@ -91,9 +89,13 @@ def test_a_large_file_is_read_in_part_unless_all_of_it_is_wanted(tmp_path, monke
     monkeypatch.setattr(scan, "READ_WHOLE", 1000)
     rows = numbered(20_000)
     path = write(tmp_path / f"a.{kind}", rows, row_group_size=700)
-    files = [scan.DataFile(path.name, path.stat().st_size, lambda: path.open("rb"))]
-    assert len(list(scan.scan(files, 100, seed=0))) <= 65 * 128
-    assert list(scan.scan(files, 20_000, seed=0)) == rows
+    files = [formats.DataFile(path.name, path.stat().st_size, lambda: path.open("rb"))]
+
+    def scanned(count):
+        return [row for place in scan.places(files, count, 0) for row in formats.read_rows(*place)]
+
+    assert len(scanned(100)) <= 65 * 128
+    assert scanned(20_000) == rows
 
 
 def test_line_breaks_inside_a_cell_survive(tmp_path):

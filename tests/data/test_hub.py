@@ -125,7 +125,7 @@ def test_splits_and_empty_rows_as_in_wikitext(publish, tmp_path):
     (use,) = data.calibration.sources
     assert (use.name, use.revision, use.skipped_rows) == ("a/b[raw](train)", commit, 30)
     assert data.eval_specs == (f"a/b[raw](test)@{commit}",)
-    local = load(write(tmp_path / "local.txt", numbered(30)), samples=12, no_eval=True)
+    local = load(write(tmp_path / "local.csv", numbered(30)), samples=12, no_eval=True)
     assert data.calibration.digest == local.calibration.digest
 
 
@@ -136,14 +136,18 @@ def test_the_default_mix_is_recorded_pinned_and_never_substituted(hub, publish):
     publish("open-r1/Mixture-of-Thoughts", math, {"math": {"train": "math/*"}})
     with pytest.raises(DataError, match="no file or Hub dataset CohereLabs/aya_dataset"):
         load()
-    commit = publish("CohereLabs/aya_dataset", {"train.parquet": numbered(40, "aya")})
-    first = load(samples=20, eval_samples=8)
-    assert [use.rows for use in first.calibration.sources] == [5, 5, 5, 5]
-    assert first.calibration_specs[3] == f"CohereLabs/aya_dataset(train)@{commit}"
+    commit = publish("CohereLabs/aya_dataset", {"train.parquet": numbered(900, "a")})
+    call = {"from": "function_call", "value": json.dumps(CALL)}
+    calls = [{"conversations": [{"from": "human", "value": f"{n}?"}, call]} for n in range(90)]
+    publish("hiyouga/glaive-function-calling-v2-sharegpt", {"glaive_toolcall.json": calls})
+    first = load(samples=20, eval_samples=8, max_length=70)
+    assert all(280 - 70 < use.tokens <= 280 for use in first.calibration.sources)
+    assert [use.rows for use in first.calibration.sources] == [28, 31, 28, 40, 4]
+    assert first.calibration_specs[3] == f"CohereLabs/aya_dataset(train)@{commit}:280tokens"
 
     changed = {"train.jsonl": hub.store([b'{"text": "changed"}'], lfs=False)}
     hub.repos["datasets/CohereLabs/aya_dataset"].commit("refs/heads/main", changed, "Change")
-    again = load(first.calibration_specs, samples=20, eval_samples=8)
+    again = load(first.calibration_specs, samples=20, eval_samples=8, max_length=70)
     assert again.calibration.digest == first.calibration.digest
     assert again.evaluation.digest == first.evaluation.digest
 
@@ -203,11 +207,12 @@ hosts = set()
 sys.addaudithook(lambda event, args: event == "socket.getaddrinfo" and hosts.add(args[0]))
 import datasets
 from reap_hub.data.hub import hub_source
-from reap_hub.data.scan import scan
+from reap_hub.data.scan import places
+from reap_hub.data.formats import read_rows
 from reap_hub.data.spec import HubDataset
 # The download counter is moved to the loopback Hub, whose log would show a call.
 datasets.config.S3_DATASETS_BUCKET_PREFIX = datasets.config.HF_ENDPOINT + "/counter"
-rows = scan(hub_source(HubDataset("a/b")).files, 10, 0)
+rows = read_rows(*next(places(hub_source(HubDataset("a/b")).files, 10, 0)))
 print(next(rows)["text"], sorted(hosts))
 """
     scratch = tmp_path / "scratch"

@@ -39,7 +39,7 @@ def test_the_mix_syntax():
         ("a/b:0", OptionError, "asks for no rows"),
         ("a/b,c/d,e/f", OptionError, "--samples 2 is too few for 3"),
         ("data/missing.jsonl:5", DataError, "no data file 'data/missing.jsonl'"),
-        ("./", DataError, "a folder cannot be read"),
+        ("nowhere/*.txt", DataError, "No file matches"),
     ],
 )
 def test_a_bad_spec_is_refused_without_the_network(spec, error, cause):
@@ -65,11 +65,11 @@ def test_a_mix_shares_samples_and_keeps_figures_per_source(tmp_path):
 
 
 def test_recorded_specs_draw_the_same_rows(tmp_path, monkeypatch):
-    a, b = write(tmp_path / "a, b.csv", numbered(90)), write(tmp_path / "e.txt", numbered(50, "e"))
+    a, b = write(tmp_path / "a, b.csv", numbered(90)), write(tmp_path / "e.tsv", numbered(50, "e"))
     first = load([f"{a}:9", "sample"], eval_data=b, samples=5, eval_samples=4)
     monkeypatch.chdir(tmp_path)
     again = load(first.calibration_specs, eval_data=first.eval_specs, samples=5, eval_samples=4)
-    assert first.calibration_specs + first.eval_specs == ("a, b.csv:9", "sample", "e.txt")
+    assert first.calibration_specs + first.eval_specs == ("a, b.csv:9", "sample", "e.tsv")
     assert again.calibration.digest == first.calibration.digest
     assert again.evaluation.digest == first.evaluation.digest
 
@@ -105,10 +105,8 @@ def test_too_little_to_evaluate_on_is_refused(tmp_path):
     assert counts(load(same, no_eval=True).calibration) == [30]
     with pytest.raises(DataError, match="too few different rows"):
         load(same)
-    with pytest.raises(DataError, match="raise --max-length"):
-        load(many, max_length=3)
-    with pytest.raises(DataError, match=r"one\.txt has no usable rows for evaluation"):
-        load(many, eval_data=write(tmp_path / "one.txt", [{"text": "x"}]))
+    with pytest.raises(DataError, match=r"one\.csv has no usable rows for evaluation"):
+        load(many, eval_data=write(tmp_path / "one.csv", [{"text": "x"}]))
 
 
 def test_the_sample_is_one_demo_source():
@@ -121,7 +119,7 @@ def test_estimates_are_exact_for_files_and_bounds_for_the_hub():
     data = load("sample", max_length=2048)
     expected = (data.calibration.num_tokens, data.evaluation.num_tokens)
     assert estimate_tokens(Recipe(calibration="sample"), byte_tokenizer, 2048) == expected
-    assert estimate_tokens(Recipe(), None, 2048) == (1024 * 2048, 64 * 2048)
+    assert estimate_tokens(Recipe(), None, 2048) == (1024 * 2048 // 5 * 5, 64 * 2048)
     assert estimate_tokens(Recipe(calibration="a/b:3", no_eval=True), None, 10) == (30, 0)
 
 
@@ -136,8 +134,7 @@ def test_the_example_recipes():
 def test_a_local_file_imports_no_heavy_library():
     script = (
         "import sys; from reap_hub.data.load import *; "
-        "from reap_hub.data import load; recipe = Recipe(calibration='sample'); "
-        "assert load._draw_pools(recipe, *load._requests(recipe)); "
+        "draw_pool(local_source(LocalFile(SAMPLE_PATH)), PoolSize(9, 0, 99), 0, None); "
         "print({'datasets', 'pandas', 'pyarrow', 'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

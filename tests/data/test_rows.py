@@ -4,7 +4,7 @@ import pytest
 from tokenizers import processors
 
 from reap_hub.errors import DataError, OptionError
-from tests.data.support import load, read, write
+from tests.data.support import read, write
 from tests.zoo import byte_tokenizer
 
 TURNS = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
@@ -38,6 +38,21 @@ def tokenizer_with(chat_template=None):
         ({"prompt": "Q", "response": "A", "system": "S"}, "System: S\n\n" + EXCHANGE),
         ({"question": "Q", "answer": 0}, "User: Q\n\nAssistant: 0"),
         ({"inputs": "Q", "targets": "A", "language": "English"}, EXCHANGE),
+        ({"id": "request-1", "dialog": TURNS}, EXCHANGE),
+        ({"id": "request-1", "dialog": json.dumps(TURNS)}, EXCHANGE),
+        ({"id": "a", "link": "https://example.org/a", "body": "T"}, "T"),
+        ({"name": "doc-1", "data": {"text": "T"}}, "T"),
+        ({"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": TURNS}}, EXCHANGE),
+        ({"id": "a", "response": {"body": {"choices": [{"message": TURNS[1]}]}}}, "Assistant: A"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, EXCHANGE),
+        ({"prompt": "Q", "chosen": TURNS, "rejected": TURNS[:1]}, EXCHANGE),
+        ({"prompt": "Q", "chosen": TURNS[1:], "rejected": TURNS[1:]}, EXCHANGE),
+        ({"chosen": "T", "rejected": "U"}, "T"),
+        ({"completion": TURNS[1:], "prompt": TURNS[:1]}, EXCHANGE),
+        ({"input": {"messages": TURNS[:1]}, "preferred_output": TURNS[1:]}, EXCHANGE),
+        ({"messages": TURNS[:1], "response": "A"}, EXCHANGE),
+        ({"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, f"{EXCHANGE}\n\n{EXCHANGE}"),
+        ({"question": "Q", "reasoning": "R", "answer": "A"}, "User: Q\n\nAssistant: R\nA"),
     ],
 )
 def test_usual_rows_need_no_options(tmp_path, kind, row, expected):
@@ -49,6 +64,15 @@ def test_usual_rows_need_no_options(tmp_path, kind, row, expected):
     [
         ([{"title": "a", "body": "b"}], "columns 'title', 'body'.*--row-template"),
         ([{"id": 1}], "columns 'id'"),
+        ([{"id": "request-a", "lines": ["One.", "Two."]}], "columns 'id', 'lines'"),
+        ([{"title": "A", "lines": ["One.", "Two."]}], "columns 'title', 'lines'"),
+        ([{"page": "https://example.org/a"}], "columns 'page'"),
+        (
+            [{"a": TURNS, "b": [TURNS[0] | {"content": "R"}, TURNS[1]], "c": TURNS[1:]}],
+            "cannot tell",
+        ),
+        ([{"input_ids": [1, 999]}], "token id 999"),
+        ([{"input_ids": [1, -2]}], "not a list of whole numbers"),
         ([{"prompt": "a", "response": "b", "question": "c", "answer": "d"}], "cannot tell"),
         ([{"text": "a"}] * 100 + [{"body": "b"}], "row 101: cannot tell.*'body'"),
         ([{"text": "a"}, {"body": "b"}], "row 2: cannot tell.*'body'"),
@@ -74,9 +98,9 @@ def test_every_row_has_one_bos(tmp_path):
 
 
 def test_a_chat_template_sees_the_same_date_every_day(tmp_path):
-    tokenizer = tokenizer_with("{{ 'On ' + strftime_now('%d %b %Y') }}")
+    tokenizer = tokenizer_with("{{ 'On ' + strftime_now('%d %b %Y') }}" + TEMPLATE)
     path = write(tmp_path / "a.jsonl", [{"messages": TURNS}])
-    assert read(path, tokenizer=tokenizer) == ["On 01 Jan 2025"]
+    assert read(path, tokenizer=tokenizer) == ["On 01 Jan 2025<s>[user]Q[assistant]A"]
 
 
 def test_a_refused_conversation_is_kept_and_announced(tmp_path, caplog):
@@ -84,19 +108,6 @@ def test_a_refused_conversation_is_kept_and_announced(tmp_path, caplog):
     path = write(tmp_path / "a.jsonl", [{"messages": TURNS}])
     assert read(path, tokenizer=tokenizer) == ["<s>" + EXCHANGE]
     assert "refuses 1 of 1 conversations (roles must alternate)" in caplog.text
-
-
-@pytest.mark.parametrize("arguments", ['{"x": 1}', {"x": 1}])
-@pytest.mark.parametrize("shown", ["call.arguments | tojson", "'' + call.arguments"])
-def test_tool_calls_reach_the_template_as_it_expects_them(tmp_path, arguments, shown):
-    call = {"function": {"name": "f", "arguments": arguments}}
-    turns = [TURNS[0], {"role": "assistant", "content": None, "tool_calls": [call]}]
-    path = write(tmp_path / "a.parquet", [{"messages": turns, "tools": '[{"name": "f"}]'}])
-    tokenizer = tokenizer_with(
-        "{% set call = messages[1].tool_calls[0].function %}{{ 'tool_calls' in messages[0] }} "
-        "{{ tools[0].function.name }} {{ " + shown + " }}"
-    )
-    assert read(path, tokenizer=tokenizer) == ['False f {"x": 1}']
 
 
 def test_tool_calls_survive_a_template_that_knows_none(tmp_path):
@@ -123,16 +134,3 @@ def test_a_row_template_applies_to_the_sources_that_it_fits(tmp_path):
 def test_a_bad_row_template_is_refused(tmp_path, snippet, cause):
     with pytest.raises(OptionError, match=cause):
         read(write(tmp_path / "a.jsonl", [{"text": "T"}]), row_template=snippet)
-
-
-@pytest.mark.parametrize("length", [5, 100, 3000, 1_000_000])
-def test_long_rows_keep_their_start_and_are_not_tokenised_whole(tmp_path, monkeypatch, length):
-    text = ("<pad>" * 200 + "tail é " * length)[: 5 * length]
-    expected = tokenizer_with()(text[:20_000], truncation=True, max_length=300)["input_ids"]
-    tokenizer, seen = tokenizer_with(), []
-    tokenizer.truncation_side, encode = "left", tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda t, **kw: seen.append(len(t)) or encode(t, **kw))
-    data = load(write(tmp_path / "a.jsonl", [{"text": text}]), tokenizer, 300, no_eval=True)
-    assert data.calibration.rows[0].tokens.tolist() == expected
-    assert max(seen) < 10_000
-    assert tokenizer.truncation_side == "left"
