@@ -118,7 +118,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _role(turn: dict[str, Any]) -> str:
-    return str(turn.get("role") or turn.get("from") or "").lower()
+    return str(turn.get("role") or turn.get("from") or "").strip().lower()
 
 
 def _says_something(message: Message) -> bool:

@@ -20,6 +20,12 @@ EMPTY_THOUGHT = re.compile(r"\s*(?:<think>\s*)?</think>\s*")
 # Some chat templates print today's date, which would change the tokens from day to day.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _TEMPLATE_DATE = date(2025, 1, 1)
+# transformers drops a null content before the template, which may test for it, sees the message.
+_RESTORE_NULLS = (
+    "{% set given = namespace(messages=[]) %}{% for each in messages %}"
+    "{% set given.messages = given.messages + [dict({'content': none}, **each)] %}"
+    "{% endfor %}{% set messages = given.messages %}"
+)
 _THINK_TAGS = re.compile(r"\s*(?:</?think>\s*)+$")
 _QUESTION, _THOUGHT, _ANSWER = "QuestionText", "ThoughtText", "AnswerText"
 _USER: Message = {"role": "user", "content": _QUESTION}
@@ -66,6 +72,8 @@ class ChatTemplate:
         source = _TODAY.sub(
             lambda match: repr(_TEMPLATE_DATE.strftime(match["format"])), self.source(chat)
         )
+        if any(message["content"] is None for message in chat.messages):
+            source = _RESTORE_NULLS + source
         return str(
             self._tokenizer.apply_chat_template(
                 chat.messages, tools=tools, chat_template=source, tokenize=False, **options

@@ -46,8 +46,9 @@ def test_a_run_counts_its_rows_and_records_neither_them_nor_a_path(tiny, tmp_pat
     recipe = reap_hub.Recipe(calibration=rows, chat_template=template, max_length=64)
     source = shutil.copytree(tiny("mixtral"), tmp_path / "source")
     with caplog.at_level(logging.INFO, "reap_hub"):
-        result = reap_hub.prune(source, tmp_path / "out", recipe)
+        reap_hub.prune(source, tmp_path / "out", recipe)
     assert "rows in memory  messages" in caplog.text
-    recorded = b"".join(result.card.values())
-    assert b"18, 18 cut" in recorded and b"chat-template: t.jinja" in recorded
+    recorded = b"".join(file.read_bytes() for file in (tmp_path / "out").glob("*.*"))
+    assert b"18, 18 cut" in recorded
+    assert b"chat-template: t.jinja" in recorded
     assert b"hideout" not in recorded and b"Confidential" not in recorded
