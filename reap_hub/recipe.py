@@ -6,16 +6,24 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, ByteSize, Field, PrivateAttr, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    InstanceOf,
+    PlainSerializer,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
 
 from reap_hub.errors import OptionError, one_line
+from reap_hub.in_memory import InMemoryRows, as_sources
 from reap_hub.paths import printable, user_path
 from reap_hub.record import Record
 
 DEFAULT_RATIO = 0.25
 RATIO_FIELD = "{ratio}"
-WITHHELD = "<withheld>"
-"""Stands for a private or labelled source in what an output records."""
 
 
 def _fraction(value: Any) -> Any:
@@ -61,6 +69,10 @@ Location = Annotated[str | None, BeforeValidator(_not_empty)]
 Ratio = Annotated[float, BeforeValidator(_ratio)]
 Specs = Annotated[tuple[str, ...], BeforeValidator(_one_or_many), BeforeValidator(_not_empty)]
 Ratios = Annotated[tuple[Ratio, ...], BeforeValidator(_comma_separated)]
+_DataSpec = Annotated[str | InstanceOf[InMemoryRows], PlainSerializer(str, when_used="json")]
+DataSpecs = Annotated[
+    tuple[_DataSpec, ...], BeforeValidator(lambda v: _not_empty(_one_or_many(as_sources(v))))
+]
 Criterion = Literal["reap", "energy", "frequency", "norm", "random"]
 Names = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
 Percent = Annotated[float, BeforeValidator(_percent)]
@@ -98,21 +110,29 @@ class Recipe(Record):
         "REPORT",
     )
 
-    calibration: Specs = _option(
+    calibration: DataSpecs = _option(
         (),
-        "Calibration data: a Hub dataset, a file, 'sample', or a mix such as "
+        "Calibration data: a Hub dataset, a file, folder or glob, 'sample', or a mix such as "
         "name[subset](split):N,other:N. LABEL= before a source hides its name. May be repeated. "
         "The default is a broad mix.",
         "SPEC",
     )
-    samples: int = _option(1024, "Calibration rows.", "N", gt=0)
+    samples: int = _option(
+        1024,
+        "Calibration rows. The default mix draws the tokens of this many full rows.",
+        "N",
+        gt=0,
+    )
     max_length: int = _option(2048, "Tokens per row, at most the model's limit.", "N", ge=2)
     row_template: Snippet = _option(
         None, "Jinja snippet that turns a row's columns into text.", "JINJA"
     )
+    chat_template: Place = _option(
+        None, "Jinja chat template for the data, in place of the model's.", "FILE"
+    )
     seed: int = _option(42, "Seed for drawing rows.", "N", ge=0)
 
-    eval_data: Specs = _option(
+    eval_data: DataSpecs = _option(
         (), "Evaluation data, like --calibration. By default, rows are held out of that.", "SPEC"
     )
     eval_samples: int = _option(64, "Evaluation rows.", "N", gt=0)
@@ -247,7 +267,7 @@ class Recipe(Record):
     @property
     def input_files(self) -> tuple[Path, ...]:
         """The local files that the options name, apart from the source and the data."""
-        named = [self._file, self.card_template, self.scores]
+        named = [self._file, self.card_template, self.chat_template, self.scores]
         if self.scores:
             named.append(Path(self.scores, "reap_report.json"))
         return tuple(path for path in map(user_path, filter(None, named)) if os.path.isfile(path))  # noqa: PTH113

@@ -20,8 +20,8 @@ from reap_hub import hub_errors, retry
 from reap_hub.checkpoint.ranges import open_range
 from reap_hub.checkpoint.source import FolderSource, Source
 from reap_hub.errors import ModelError, NetworkError, OptionError, Stopped
+from reap_hub.in_memory import WITHHELD
 from reap_hub.paths import user_path
-from reap_hub.recipe import WITHHELD
 
 
 def open_source(location: str | Path, revision: str | None) -> Source:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import reap_hub
+from reap_hub.cli.data import data
 from reap_hub.cli.options import read_recipe, split_places, with_recipe
 from reap_hub.errors import QualityError
 from reap_hub.paths import user_path
@@ -33,6 +34,9 @@ _outputs = click.option(
 @click.version_option(package_name="reap-hub")
 def commands() -> None:
     """Prune a Mixture-of-Experts model with REAP, one layer at a time, and publish it."""
+
+
+commands.add_command(data)
 
 
 @commands.command()

@@ -1,7 +1,6 @@
 """The `data` command."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import click
@@ -9,7 +8,7 @@ import click
 from reap_hub.cli.options import read_recipe, split_places, with_recipe
 
 _OPTIONS = {
-    *("places", "config", "revision", "trust_remote_code", "out", "eval_out"),
+    *("places", "config", "revision", "trust_remote_code", "include", "out", "eval_out"),
     *("calibration", "samples", "max_length", "row_template", "chat_template", "seed"),
     *("eval_data", "eval_samples", "no_eval"),
 }
@@ -25,7 +24,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 @click.option("--eval-out", metavar="FILE", help="The same for the evaluation rows.")
 def data(
     places: tuple[str, ...],
-    config: Path | None,
+    config: str | None,
     out: str | None,
     eval_out: str | None,
     **flags: Any,

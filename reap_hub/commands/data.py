@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from reap_hub.commands.option_checks import lacking_consent
 from reap_hub.data.load import Data, load_data
 from reap_hub.data.spec import local_files
 from reap_hub.data.summary import exported
@@ -18,10 +19,12 @@ def draw_data(
     source: str, recipe: Recipe, out: str | None, eval_out: str | None
 ) -> tuple[Data, Any]:
     """Gives the model's tokenizer too. `out` and `eval_out` are files for the rows."""
+    if "trust_remote_code" in recipe.unconfirmed:
+        raise OptionError(str(lacking_consent(recipe)))
     if eval_out is not None and (recipe.no_eval or eval_out == out):
         raise OptionError("--eval-out needs evaluation rows, and a file other than that of --out.")
     paths = [None if name is None else _checked(name, source, recipe) for name in (out, eval_out)]
-    with open_workspace(source, recipe.revision) as workspace:
+    with open_workspace(source, recipe.revision, recipe.include) as workspace:
         plan = PruningPlan(recipe, workspace.checkpoint, workspace.code, Ranks())
         workspace.require_tokenizer()
         tokenizer = workspace.tokenizer(trust_remote_code=recipe.trust_remote_code)

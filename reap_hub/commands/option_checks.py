@@ -36,7 +36,11 @@ def _ignored(recipe: Recipe, on_hub: bool) -> Iterator[tuple[str, str]]:
     if recipe.criterion == "random" and not recipe.compare:
         yield "balance", "--criterion random uses no text. Leave one of them out"
     for name, specs in (("samples", recipe.calibration), ("eval_samples", recipe.eval_data)):
-        if specs and _is_drawn(recipe, name) and all(spec.rows for spec in parse_specs(specs)):
+        if (
+            specs
+            and _is_drawn(recipe, name)
+            and all(s.rows or s.tokens for s in parse_specs(specs))
+        ):
             yield name, "every source has its own :N. Leave it out"
 
 

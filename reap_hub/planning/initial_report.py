@@ -7,11 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from reap_hub.card.metadata import inherited_metadata
+from reap_hub.in_memory import WITHHELD
 from reap_hub.paths import printable
 from reap_hub.planning.pruning_plan import PrunedSpec, PruningPlan
 from reap_hub.planning.text import RunText
 from reap_hub.planning.workspace import Workspace
-from reap_hub.recipe import WITHHELD, Recipe
+from reap_hub.recipe import Recipe
 from reap_hub.report.report import CARD_FILE, FORMAT_VERSION, PRIVATE_SOURCE, Report, SourceModel
 
 LIBRARIES = ("reap-hub", "torch", "transformers", "huggingface_hub", "datasets", "tokenizers")
@@ -80,6 +81,7 @@ def _pinned(plan: PruningPlan, text: RunText, size: PrunedSpec) -> Recipe:
         ratio=size.ratio,
         keep=None if size.ratio else size.keep,
         task_path=[printable(Path(folder).resolve().name) for folder in text.recipe.task_path],
+        chat_template=text.recipe.chat_template and printable(text.recipe.chat_template.name),
         batch_tokens=plan.device.batch_tokens,
     )
 

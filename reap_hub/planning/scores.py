@@ -16,7 +16,14 @@ from reap_hub.recipe import Recipe, flag
 from reap_hub.report.layers import LayerReport
 from reap_hub.report.report import REPORT_FILE, Report
 
-_CALIBRATION_OPTIONS = ("calibration", "samples", "max_length", "row_template", "seed")
+_CALIBRATION_OPTIONS = (
+    "calibration",
+    "samples",
+    "max_length",
+    "row_template",
+    "chat_template",
+    "seed",
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,7 @@ def _refuse_other_options(recipe: Recipe, earlier: Recipe) -> None:
             )
 
 
-def _names(specs: tuple[str, ...]) -> list[str]:
+def _names(specs: tuple[object, ...]) -> list[str]:
     """Without the folders, splits and commits that one side may have and the other not."""
-    parts = (part.strip() for spec in specs for part in spec.split(","))
+    parts = (part.strip() for spec in specs for part in str(spec).split(","))
     return [Path(part.partition("(")[0].partition("@")[0]).name for part in parts]

@@ -13,13 +13,15 @@ from reap_hub.data.anchors import anchor_rows
 from reap_hub.data.corpus import Corpus, fingerprint
 from reap_hub.data.load import load_data
 from reap_hub.data.spec import PRIVATE_LABEL
+from reap_hub.data.summary import summary_table
 from reap_hub.errors import DataError, ModelError
 from reap_hub.evaluation.scoring import LoglikelihoodRequest
+from reap_hub.in_memory import WITHHELD
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.planning.scores import EarlierScores
 from reap_hub.planning.workspace import Workspace
 from reap_hub.pruning.recording import MAX_TOKENS, TOKENS_PER_ANCHOR
-from reap_hub.recipe import WITHHELD, Recipe
+from reap_hub.recipe import Recipe
 from reap_hub.report.data import DataUse
 from reap_hub.report.layers import FEW_TOKENS, LayerReport
 from reap_hub.report.report import REPORT_FILE
@@ -100,7 +102,7 @@ def _from_scores(
     private = earlier.private_datasets()
     for name in sorted(private):
         logger.warning("%s is not known to be public, so the output will not name it.", name)
-        for spec in (spec for spec in report.recipe.calibration if spec.startswith(name)):
+        for spec in (s for s in map(str, report.recipe.calibration) if s.startswith(name)):
             withheld[spec] = f"{PRIVATE_LABEL}={WITHHELD}"
     return RunText(
         recipe.replace(calibration=report.recipe.calibration),
@@ -122,6 +124,7 @@ def _with_data(plan: PruningPlan, text: RunText, recipe: Recipe, tokenizer: Any)
             f"{error} With --scores, the report's calibration data is read again, and rows that it "
             "calibrated on cannot be evaluated on."
         ) from None
+    logger.info("%s", summary_table(data, calibration=recipe.repair or not text.measured))
     _check_vocabulary(plan, filter(None, (data.calibration, data.evaluation)))
     text = replace(
         text,

@@ -24,14 +24,14 @@ def changed_names(report):
 def test_every_architecture(family, tmp_path, texts):
     source, out = zoo.build(family, tmp_path / "source"), tmp_path / "out"
     recipe = Recipe(
-        repair=True, calibration="sample:40", max_length=32, eval_data=texts["eval_data"]
+        repair=True, calibration="sample:27", max_length=48, eval_data=texts["eval_data"]
     )
     report = reap_hub.prune(source, out, recipe).report
     for repair in (layer.repair for layer in report.layers):
         assert bool(repair.tensors) == (repair.error_after < repair.error_before)
     assert changed_names(report)
     oracle.assert_kept_bytes(source, out, report, changed_names(report))
-    rows = oracle.token_rows(source, texts["eval_data"], 32)
+    rows = oracle.token_rows(source, texts["eval_data"], 48)
     oracle.assert_quality(report, oracle.quality(oracle.load(source), oracle.load(out), rows))
 
 

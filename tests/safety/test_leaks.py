@@ -239,6 +239,7 @@ def test_neither_a_recipe_nor_a_report_runs_code(run, write):
     write("src/tokenizer_config.json", json.dumps(config))
     write("r.yaml", "source: src\ntrust-remote-code: true\n")
     assert "--trust-remote-code" in run("plan", "--config=r.yaml")
+    assert "--trust-remote-code" in run("data", "--config=r.yaml", exits=2)
     with pytest.raises(OptionError, match="--trust-remote-code"):
         reap_hub.prune("src", "again", reap_hub.Report.from_json(json.dumps(stored)).recipe)
     assert not Path("RAN").exists()
