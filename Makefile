@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 demo: .venv/installed
 	$(BIN)/reap-hub prune ibm-granite/granite-3.1-1b-a400m-instruct demo/granite-reap \
-		--calibration sample --overwrite
+		--calibration sample --criterion energy --keep 28 --overwrite
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)

@@ -9,6 +9,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from benchmarks.measure import REAP_HUB, measure, product_speed, read_report, warm
 
 
@@ -19,6 +21,18 @@ def product_flops(model: Path, tokens: int) -> float:
     attention = 2 * width**2 * (1 + config["num_key_value_heads"] / config["num_attention_heads"])
     experts = config["num_experts_per_tok"] * 3 * width * config["intermediate_size"]
     return 2 * tokens * config["num_hidden_layers"] * (attention + experts)
+
+
+def cut_rows(data: Path, model: Path, max_length: int, out: Path) -> Path:
+    """Both tools get the same tokens: of a longer row, the peer would read only the start."""
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    with out.open("w", encoding="utf-8") as file:
+        for line in data.read_text(encoding="utf-8").splitlines():
+            text = json.loads(line)["text"]
+            if len(offsets := tokenizer.encode(text).offsets) > max_length:
+                text = text[: offsets[max_length][0]]
+            file.write(json.dumps({"text": text}) + "\n")
+    return out
 
 
 def main() -> None:
@@ -36,6 +50,7 @@ def main() -> None:
     warm(args.model)
     with tempfile.TemporaryDirectory() as scratch:
         ours, theirs = Path(scratch, "ours"), Path(scratch, "theirs")
+        args.data = cut_rows(args.data, args.model, args.max_length, Path(scratch, args.data.name))
         peer_script = Path(__file__).with_name("llmc_peer.py")
         places = [f"--model={args.model}", f"--data={args.data}", f"--out={theirs}"]
         peer = measure(

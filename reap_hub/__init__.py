@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from reap_hub.api import plan, prune, push, verify
+from reap_hub.api import explore, plan, prune, push, verify
 from reap_hub.errors import ReapHubError
 from reap_hub.progress import Step
 from reap_hub.recipe import Recipe
@@ -12,15 +12,17 @@ if TYPE_CHECKING:
     from reap_hub.commands.card import update_card
     from reap_hub.publishing.review import publish_reviewed
     from reap_hub.report.report import Report
-    from reap_hub.result import Plan, Result
+    from reap_hub.result import Exploration, Plan, Result
 
 __all__ = [
+    "Exploration",
     "Plan",
     "ReapHubError",
     "Recipe",
     "Report",
     "Result",
     "Step",
+    "explore",
     "plan",
     "prune",
     "publish_reviewed",
@@ -30,6 +32,7 @@ __all__ = [
 ]
 
 _ON_DEMAND = {
+    "Exploration": "result",
     "Plan": "result",
     "Report": "report.report",
     "Result": "result",

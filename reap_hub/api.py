@@ -9,7 +9,7 @@ from reap_hub.recipe import Recipe
 
 if TYPE_CHECKING:
     from reap_hub.report.report import Report
-    from reap_hub.result import Plan, Result
+    from reap_hub.result import Exploration, Plan, Result
 
 
 @explaining_os_errors()
@@ -34,6 +34,20 @@ def prune(
     from reap_hub.commands.prune import run
 
     return run(source, str(out_dir), recipe or Recipe(), progress, on_hub=False)
+
+
+@explaining_os_errors()
+def explore(
+    source: str | Path,
+    out_dir: str | Path,
+    recipe: Recipe | None = None,
+    *,
+    progress: Progress = silent,
+) -> "Exploration":
+    """Measure several sizes and criteria in one pass. `out_dir` gets a report, and no weights."""
+    from reap_hub.commands.explore import explore
+
+    return explore(source, str(out_dir), recipe or Recipe(), progress)
 
 
 @explaining_os_errors()

@@ -11,6 +11,8 @@ class Step:
     name: str
     done: int = 0
     total: int = 0
+    tokens: int = 0
+    """Within the pass: the tokens of text that go through all `total` bytes."""
 
 
 Progress = Callable[[Step], None]

@@ -23,7 +23,6 @@ from reap_hub.paths import printable, user_path
 from reap_hub.record import Record
 
 DEFAULT_RATIO = 0.25
-RATIO_FIELD = "{ratio}"
 
 
 def _fraction(value: Any) -> Any:
@@ -51,6 +50,14 @@ def _comma_separated(value: Any) -> Any:
     return [part.strip() for item in _one_or_many(value) for part in str(item).split(",")]
 
 
+def _counts(value: Any) -> int | tuple[int, ...] | None:
+    parts = _comma_separated(value)
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise ValueError("give numbers of experts, such as 24 or 28,24")
+    counts = tuple(map(int, parts))
+    return counts if len(counts) > 1 else next(iter(counts), None)
+
+
 def _not_empty(value: Any) -> Any:
     if not all(str(item).strip() for item in _one_or_many(value)):
         raise ValueError("it is empty, perhaps from an unset variable. Give a value")
@@ -73,6 +80,7 @@ _DataSpec = Annotated[str | InstanceOf[InMemoryRows], PlainSerializer(str, when_
 DataSpecs = Annotated[
     tuple[_DataSpec, ...], BeforeValidator(lambda v: _not_empty(_one_or_many(as_sources(v))))
 ]
+Counts = Annotated[int | tuple[int, ...] | None, BeforeValidator(_counts)]
 Criterion = Literal["reap", "energy", "frequency", "norm", "random"]
 Names = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
 Percent = Annotated[float, BeforeValidator(_percent)]
@@ -94,10 +102,12 @@ class Recipe(Record):
     ratio: Ratios = _option(
         (),
         "Share of each layer's experts to drop, as 0.25 (the default) or 25%. Several, such as "
-        "0.25,0.5, are written in one pass to a target that holds {ratio}.",
+        "0.25,0.5, are written in one pass to a target that holds {ratio}, {keep} or {name}.",
         "RATIO",
     )
-    keep: int | None = _option(None, "Experts to keep per layer, in place of --ratio.", "N", gt=0)
+    keep: Counts = _option(
+        None, "Experts to keep per layer, in place of --ratio. May be a list.", "N"
+    )
     criterion: Criterion = _option(
         "reap", "How experts are ranked: reap, energy, frequency, norm or random.", "NAME"
     )
@@ -136,7 +146,8 @@ class Recipe(Record):
         (), "Evaluation data, like --calibration. By default, rows are held out of that.", "SPEC"
     )
     eval_samples: int = _option(64, "Evaluation rows.", "N", gt=0)
-    no_eval: bool = _option(False, "Do not measure perplexity, KL divergence or agreement.")
+    no_eval: bool = _option(False, "Measure nothing: no perplexity, KL divergence or answers.")
+    questions: Place = _option(None, "Your own short questions, as JSONL.", "FILE")
     tasks: Names = _option((), "lm-evaluation-harness tasks to score in the same pass.", "A,B")
     task_limit: int | None = _option(None, "Rows per task. The default is all.", "N", gt=0)
     task_path: Specs = _option((), "Folder of custom task files. May be repeated.", "DIR")
@@ -181,6 +192,17 @@ class Recipe(Record):
         "PERCENT",
         local=True,
         ge=0,
+    )
+    max_kl: float = _option(
+        1.0, "Hold it back if KL divergence is higher on any source.", "NATS", local=True, ge=0
+    )
+    min_answers_kept: Percent = _option(
+        70.0,
+        "Hold it back if it keeps less of the short answers that the original gives.",
+        "PERCENT",
+        local=True,
+        ge=0,
+        le=100,
     )
     skip_gate: bool = _option(False, "Publish a model that fails the quality gate.", local=True)
     overwrite: bool = _option(False, "Replace the target's model. Other files stay.", local=True)
@@ -241,11 +263,15 @@ class Recipe(Record):
         excluded = {
             other for pair in CONFLICTS for name, other in (pair, pair[::-1]) if options.get(name)
         }
-        excluded |= {"max_perplexity_increase", "eval_samples"} if options.get("no_eval") else set()
+        excluded |= set(NEED_EVALUATION if options.get("no_eval") else ()) - {"skip_gate"}
         kept = {name: getattr(self, name) for name in self.model_fields_set - excluded}
         copy = type(self)(**kept | options)
         copy._stored, copy._file = self._stored - options.keys(), self._file
         return copy
+
+    @property
+    def keeps(self) -> tuple[int, ...]:
+        return self.keep if isinstance(self.keep, tuple) else (self.keep,) if self.keep else ()
 
     @property
     def unconfirmed(self) -> list[str]:
@@ -267,7 +293,7 @@ class Recipe(Record):
     @property
     def input_files(self) -> tuple[Path, ...]:
         """The local files that the options name, apart from the source and the data."""
-        named = [self._file, self.card_template, self.chat_template, self.scores]
+        named = [self._file, self.card_template, self.chat_template, self.questions, self.scores]
         if self.scores:
             named.append(Path(self.scores, "reap_report.json"))
         return tuple(path for path in map(user_path, filter(None, named)) if os.path.isfile(path))  # noqa: PTH113
@@ -297,6 +323,20 @@ class Recipe(Record):
         return shlex.join(words)
 
 
+FOR_THE_HUB = ("review", "public", "skip_gate")
+FOR_A_WRITTEN_MODEL = (
+    *(
+        "no_eval",
+        "tasks",
+        "task_limit",
+        "task_path",
+        "benchmark",
+        "max_shard_size",
+        "card_template",
+    ),
+)
+GATE_LIMITS = ("max_perplexity_increase", "max_kl", "min_answers_kept")
+NEED_EVALUATION = (*GATE_LIMITS, "skip_gate", "eval_samples", "questions")
 NEED_CONSENT = ("public", "overwrite", "skip_gate", "include", "trust_remote_code", "task_path")
 _ALWAYS_RECORDED = ("calibration", "samples", "eval_samples")
 CONFLICTS = (
@@ -324,4 +364,6 @@ def _explain(error: ValidationError) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
         return f"There is no option '{name}'. 'reap-hub push --help' lists them."
-    return f"{flag(name)} {problem['input']}".rstrip() + f": {message}"
+    given = problem["input"]
+    given = ",".join(map(str, given)) if isinstance(given, tuple) else given
+    return f"{flag(name)} {given}".rstrip() + f": {message}"

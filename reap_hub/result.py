@@ -1,23 +1,41 @@
 """What the API's functions return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from reap_hub.report.report import EngineLimit, ModelSize, Report
+from reap_hub.report.report import Candidate, EngineLimit, ModelSize, Report
 
 
 @dataclass(frozen=True)
 class Result:
     report: Report
-    card: dict[str, bytes]
+    card: dict[str, bytes] = field(repr=False)
     """README.md, its chart and the report, by file name."""
     passed: bool | None
-    """Whether perplexity stayed within `max_perplexity_increase`. None if it was not measured."""
+    """Whether the model passed the quality gate. None if it was not evaluated."""
     location: str | None = None
     """The folder, or the URL of the repo or pull request. None if the model was held back."""
     commit: str | None = None
     pull_request: int | None = None
     siblings: tuple["Result", ...] = ()
-    """The further sizes, if there were several ratios."""
+    """The further sizes, if there were several."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The best of the candidates of one size."""
+
+    candidate: Candidate = field(repr=False)
+    passed: bool
+    command: str
+    """The shell command that writes it."""
+
+
+@dataclass(frozen=True)
+class Exploration:
+    report: Report
+    """Its `explored` has every candidate."""
+    choices: tuple[Choice, ...]
+    location: str
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,10 @@ FINISHED_ALREADY = 6
 def push(target, options, started):
     """One attempt, in a process of its own."""
     from reap_hub import cli
+    from reap_hub.evaluation import answers
     from reap_hub.pipeline import snapshots
 
+    answers.MAX_TOKENS = 130
     time.sleep = sitecustomize.sleep
     snapshots.MIN_SECONDS, snapshots.SAVE_FACTOR = 0, 2
     sys.stdout = sys.stderr = Path(os.environ["HF_HOME"], "log").open("w", buffering=1)  # noqa: SIM115
@@ -69,7 +71,7 @@ class Campaign:
 
     def attempt(self, target, options, stop=None, after=120):
         options = [*options, "--calibration=sample:12", "--max-length=48", "--max-shard-size=700KB"]
-        options += ["--eval-samples=4", f"--work-dir={self.root / 'work'}"]
+        options += ["--eval-samples=4", "--skip-gate", f"--work-dir={self.root / 'work'}"]
         started = self.processes.Event()
         process = self.processes.Process(target=push, args=(target, options, started))
         process.start()

@@ -21,6 +21,20 @@ def own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: folder / name)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "all_questions: asks the built-in questions in full")
+    config.addinivalue_line("markers", "checks_original: holds back an original near chance")
+
+
+@pytest.fixture(autouse=True)
+def random_weights(request, monkeypatch):
+    """The zoo's models predict at chance by design, and answer no question however many."""
+    if not request.node.get_closest_marker("checks_original"):
+        monkeypatch.setattr("reap_hub.report.grading.CHANCE_LOSS", 50)
+    if not request.node.get_closest_marker("all_questions"):
+        monkeypatch.setattr("reap_hub.evaluation.answers.MAX_TOKENS", 130)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a zoo model, which must not be changed."""

@@ -20,7 +20,7 @@ SHELLS = {
 }
 HOSTILE = """it's "$(touch ran)" `touch ran`; touch ran * $HOME"""
 TARGET = "acme/pruned"
-QUICK = "--calibration sample --max-length 64 --samples 16 --eval-samples 2"
+QUICK = "--calibration sample --max-length 64 --samples 16 --eval-samples 2 --skip-gate"
 
 
 def load(name):
@@ -142,7 +142,7 @@ def test_prune_then_publish(hub, tmp_path):
     job.succeed("options", "plan", "push", "result")
     outputs, repo = job.outputs(), hub.repos[TARGET]
     assert outputs["url"] == f"{hub.url}/{TARGET}/discussions/1"
-    assert (outputs["commit"], outputs["passed"]) == (repo.sha("refs/pr/1"), "true")
+    assert (outputs["commit"], outputs["passed"]) == (repo.sha("refs/pr/1"), "false")
     reviewed = hub.files(TARGET, "refs/pr/1")
     summary = (job.temp / "summary").read_text()
     assert reviewed["README.md"].decode()[-200:] in summary and "base_model:" not in summary
@@ -151,7 +151,9 @@ def test_prune_then_publish(hub, tmp_path):
 
     inputs = {"target": TARGET, "pull_request": outputs["pull-request"], "public": True}
     assert Job("publish", tmp_path, commit=HOSTILE, **inputs).run("publish").returncode == 2
-    Job("publish", tmp_path, commit=outputs["commit"], **inputs).succeed("publish")
+    inputs["commit"] = outputs["commit"]
+    assert Job("publish", tmp_path, **inputs).run("publish").returncode == 8, "random weights"
+    Job("publish", tmp_path, skip_gate=True, **inputs).succeed("publish")
     assert hub.files(TARGET) == reviewed and not repo.private
 
 

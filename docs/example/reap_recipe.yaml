@@ -1,18 +1,11 @@
 source: ibm-granite/granite-3.1-1b-a400m-instruct
 revision: 0da7a48b0276d500ce5922fd2b33944091fc6c09
-ratio: 0.25
+keep: 28
 criterion: energy
-repair: true
 calibration:
-- mix.calib.jsonl
+- sample
 samples: 1024
-max-length: 512
+max-length: 2048
 seed: 42
-eval-data:
-- prose.jsonl
-- code.jsonl
-- math.jsonl
-- korean.jsonl
-- chinese.jsonl
-eval-samples: 80
+eval-samples: 64
 batch-tokens: 4096

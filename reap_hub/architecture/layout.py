@@ -30,7 +30,7 @@ class WeightGroup:
     name: str
     tensors: tuple[str, ...]
     part: str | None = None
-    """The meta_model's part that they fill. None if they are not run."""
+    """The meta model's part that they fill. None if they are not run."""
     pruned: bool = False
     mtp: bool = False
 

@@ -1,10 +1,14 @@
 """How experts were ranked, and what other criteria and other sizes gave."""
 
+from typing import cast
+
 from reap_hub.card import formatting
 from reap_hub.card.markdown import Table, link
 from reap_hub.card.provenance import HUB
+from reap_hub.card.verdict import grade
 from reap_hub.recipe import Criterion
-from reap_hub.report.report import Report, Sibling
+from reap_hub.report.grading import answers_kept
+from reap_hub.report.report import Candidate, Report, Sibling
 from reap_hub.report.results import Evaluation
 
 CRITERIA: dict[Criterion, tuple[str, str]] = {
@@ -29,7 +33,7 @@ CRITERIA: dict[Criterion, tuple[str, str]] = {
     "random": ("at random", "An expert's score is a random number, as a control."),
 }
 """Each criterion's place in the first sentence, and its definition."""
-_QUALITY = ("Perplexity", "Change", "Worst source", "KL", "Top-1")
+_QUALITY = ("Perplexity", "Change", "Worst source", "KL", "Top-1", "Answers kept")
 
 
 def ranked_by(report: Report) -> str:
@@ -77,6 +81,35 @@ def criteria_table(report: Report) -> Table:
     return Table(header, rows)
 
 
+def candidates(report: Report) -> list[Candidate]:
+    """Every size and criterion that was measured beside this model, and itself."""
+    if report.explored or not report.evaluation:
+        return list(report.explored)
+    own = report.recipe.criterion
+    results = [(own, report.pruned, report.evaluation)]
+    results += [(own, each.size, each.evaluation) for each in report.siblings if each.evaluation]
+    results += [(cast(Criterion, c), report.pruned, each) for c, each in report.comparison.items()]
+    return [Candidate(criterion=c, size=size, evaluation=each) for c, size, each in results]
+
+
+def exploration_table(report: Report) -> Table:
+    """Largest first, and within a size the best."""
+    ordered = sorted(
+        report.explored, key=lambda c: (-c.size.experts, c.evaluation.overall.kl_divergence)
+    )
+    rows = [
+        (
+            c.criterion,
+            grade(c.evaluation),
+            str(c.size.experts),
+            formatting.size(c.size.bytes),
+            *_quality(c.evaluation),
+        )
+        for c in ordered
+    ]
+    return Table(("Criterion", "Quality", "Experts", "Size", *_QUALITY), rows, text_columns=2)
+
+
 def sibling_table(report: Report) -> Table:
     """Largest first."""
     this = Sibling(target=report.target, size=report.pruned, evaluation=report.evaluation)
@@ -105,4 +138,5 @@ def _quality(evaluation: Evaluation | None) -> tuple[str, ...]:
         formatting.percent(evaluation.worst.increase),
         f"{evaluation.overall.kl_divergence:.3f}",
         formatting.share(evaluation.overall.top1_agreement),
+        "" if (kept := answers_kept(evaluation)) is None else f"{kept:.1f}%",
     )

@@ -1,6 +1,6 @@
-"""One picture: the rise in perplexity on each source, and every expert's score.
+"""Two pictures: quality by size and by source, and every expert's score.
 
-It is drawn with Pillow, whose import takes a small part of a plotting library's and whose own
+They are drawn with Pillow, whose import takes a small part of a plotting library's and whose own
 font makes the picture the same on every machine.
 """
 
@@ -13,20 +13,20 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from reap_hub.card import formatting
-from reap_hub.card.verdict import GRADES, WORST_GRADE, grade
+from reap_hub.card.alternatives import candidates
+from reap_hub.report.grading import GRADES, INCREASE_LIMITS, grade_of
 from reap_hub.report.layers import LayerReport
-from reap_hub.report.report import Report
+from reap_hub.report.report import Candidate, Report
 from reap_hub.report.results import Quality
 
 # Pixels, at twice the width at which the Hub shows a card.
 WIDTH, MARGIN, TITLE, BAR = 1600, 36, 104, 44
 MAX_BARS, MAX_LABEL = 12, 44
 INK, MUTED = "#1f2937", "#6b7280"
-GRADE_COLOURS = dict(
-    zip([*dict(GRADES).values(), WORST_GRADE], ("#3a9d7c", "#e9b949", "#dd6b4d"), strict=True)
-)
+GRADE_COLOURS = dict(zip(GRADES, ("#3a9d7c", "#e9b949", "#dd6b4d"), strict=True))
 LOW, HIGH, REMOVED = (226, 236, 247), (37, 84, 150), "#f9b98c"
 CROSS = "#b93a08"
+LINE_COLOURS = ("#255496", "#c2571a", "#2f8f6b", "#8a5fbf", "#6b7280")
 
 
 def aliases(report: Report) -> dict[str, str]:
@@ -40,8 +40,20 @@ def aliases(report: Report) -> dict[str, str]:
 
 
 def draw_chart(report: Report) -> bytes:
-    panels = [_quality_panel(report)] if report.evaluation else []
-    panels.append(_score_panel(report.layers, report.original.experts))
+    """Without an evaluation, the scores are all there is to show."""
+    if report.evaluation is None:
+        return draw_scores(report)
+    measured = candidates(report)
+    has_sizes = len({each.size.experts for each in measured}) > 1
+    panels = [_size_panel(measured, report.original.bytes)] if has_sizes or report.explored else []
+    return _png(panels if report.explored else [*panels, _quality_panel(report)])
+
+
+def draw_scores(report: Report) -> bytes:
+    return _png([_score_panel(report.layers, report.original.experts)])
+
+
+def _png(panels: list[Image.Image]) -> bytes:
     picture = Image.new("RGB", (WIDTH, sum(panel.height for panel in panels)))
     top = 0
     for panel in panels:
@@ -71,6 +83,37 @@ def _panel(height: int, title: str, subtitle: str) -> tuple[Image.Image, ImageDr
     return panel, draw
 
 
+def _size_panel(measured: list[Candidate], original_bytes: int) -> Image.Image:
+    height, left, right = 480, MARGIN + 90, WIDTH - MARGIN - 70
+    panel, draw = _panel(height + 70, "Quality against size", "KL divergence. Lower is better.")
+    highest = max(each.evaluation.overall.kl_divergence for each in measured) or 1
+    sizes = {each.size.bytes: f"{each.size.experts} experts" for each in measured}
+    smallest, top, bottom = min(sizes), TITLE + 30, TITLE + height
+
+    def place(num_bytes: int, kl: float) -> tuple[float, float]:
+        share = (num_bytes - smallest) / (original_bytes - smallest)
+        return left + 40 + share * (right - left - 40), bottom - kl / highest * (bottom - top)
+
+    for step in range(5):
+        y = place(smallest, highest * step / 4)[1]
+        draw.line((left, y, right, y), "#e5e7eb", 2)
+        _write(draw, left - 12, y, f"{highest * step / 4:.2f}", "rm")
+    last = -math.inf
+    for num_bytes, label in sorted((sizes | {original_bytes: "original"}).items()):
+        if (x := place(num_bytes, 0)[0]) - last > 130:  # Labels must not overlap.
+            _write(draw, last := x, bottom + 28, formatting.size(num_bytes), "mm", INK)
+            _write(draw, x, bottom + 58, label, "mm")
+    colours = dict(zip(dict.fromkeys(c.criterion for c in measured), LINE_COLOURS, strict=False))
+    for criterion, colour in colours.items():
+        own = (each for each in measured if each.criterion == criterion)
+        points = sorted(place(c.size.bytes, c.evaluation.overall.kl_divergence) for c in own)
+        draw.line([*points, place(original_bytes, 0)], colour, 4)
+        for point in points:
+            draw.circle(point, 9, colour)
+    _legend(draw, [(colour, criterion) for criterion, colour in colours.items()])
+    return panel
+
+
 def _bars(report: Report) -> list[Quality]:
     sources = report.evaluation.sources if report.evaluation else ()
     return sorted(sources, key=lambda source: -source.increase)[:MAX_BARS]
@@ -88,7 +131,7 @@ def _quality_panel(report: Report) -> Image.Image:
         "Rise in perplexity" + (f", on the {MAX_BARS} worst sources" if cut else ", by source"),
         "Shorter is better. Lines are 95% intervals.",
     )
-    ends = [0.0, float(GRADES[-1][0])]
+    ends = [0.0, float(INCREASE_LIMITS[-1])]
     ends += [v for _, q in bars for v in (q.increase, *(q.increase_interval or ()))]
     low, high = (pick(filter(math.isfinite, ends)) for pick in (min, max))
     left = MARGIN + max(draw.textlength(label, _font(24)) for label, _ in bars) + 20
@@ -102,7 +145,7 @@ def _quality_panel(report: Report) -> Image.Image:
         y = TITLE + BAR * (row + 0.5)
         _write(draw, left - 20, y, label, "rm", INK)
         start, end = sorted((x(0), x(quality.increase)))
-        draw.rectangle((start, y - 15, end, y + 15), GRADE_COLOURS[grade(quality.increase)])
+        draw.rectangle((start, y - 15, end, y + 15), GRADE_COLOURS[GRADES[grade_of(quality)]])
         if quality.increase_interval:
             first, last = map(x, quality.increase_interval)
             draw.line((first, y, last, y), INK, 3)

@@ -74,7 +74,7 @@ def limits(report: Report) -> list[str]:
 def not_measured(report: Report) -> list[str]:
     items = []
     if report.evaluation is None:
-        items.append("Perplexity, KL divergence and top-1 agreement.")
+        items.append("Perplexity, KL divergence, top-1 agreement and short answers.")
     if not report.tasks:
         items.append("Accuracy on any standard task.")
     if report.generation is None:

@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub.repocard_data import EvalResult, eval_results_to_model_index
 
 from reap_hub.card.provenance import dataset_id
-from reap_hub.errors import ModelError
+from reap_hub.errors import ModelError, TargetError
 from reap_hub.report.report import Report
 
 TAGS = ("reap", "reap-hub", "pruned", "moe")
@@ -114,6 +114,26 @@ def _results(report: Report) -> list[EvalResult]:
 
 def _slug(name: str) -> str:
     return "-".join(re.findall(r"\w+", name, re.ASCII)) or "custom"
+
+
+def split_front_matter(card: str) -> tuple[str, str]:
+    match = _FRONT_MATTER.match(card)
+    return (match[0], card[match.end() :]) if match else ("", card)
+
+
+def with_results_of(fresh: str, edited: str, model: str) -> str:
+    """The front matter `edited`, with the results that `fresh` has. A reviewer's own stay."""
+    try:
+        old, new = (yaml.load(text.strip().strip("-"), _Loader) or {} for text in (edited, fresh))
+        index, before = new.get("model-index", []), old.get("model-index", [])
+        measured = [result["dataset"] for entry in index for result in entry["results"]]
+        own = [r for entry in before for r in entry["results"] if r["dataset"] not in measured]
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+        raise TargetError(
+            f"The metadata of the card of {model} cannot be read. Correct it, or pass --overwrite."
+        ) from None
+    index = [entry | {"results": entry["results"] + own} for entry in index] or before
+    return edited if index == before else front_matter(old | {"model-index": index}).rstrip()
 
 
 def front_matter(metadata: dict[str, Any]) -> str:

@@ -8,10 +8,13 @@ from reap_hub.report.data import DataUse
 from reap_hub.report.layers import ExpertStatistics, LayerReport
 from reap_hub.report.report import EngineLimit, Report, Sibling
 from reap_hub.report.results import (
+    Answers,
+    ChangedAnswer,
     Evaluation,
     Generated,
     GenerationBenchmark,
     GenerationRun,
+    KindScore,
     Quality,
     TaskResult,
 )
@@ -48,9 +51,15 @@ def _filled(report: Report, *, evaluation: bool, tasks: bool, generation: bool) 
     )
     parts: dict[str, object] = {"calibration": calibration, "layers": report.layers or (layer,)}
     if evaluation:
+        answers = Answers(
+            kinds=(KindScore(kind="kind", asked=99, answered=99, kept=98),),
+            changed=(ChangedAnswer(prompt="prompt", original="one", pruned="two"),),
+        )
         sources = tuple(_quality(source.name) for source in evaluation_data)
         parts["evaluation_data"] = evaluation_data
-        parts["evaluation"] = Evaluation(overall=_quality("overall"), sources=sources)
+        parts["evaluation"] = Evaluation(
+            overall=_quality("overall"), sources=sources, answers=answers, vocabulary=99
+        )
         if report.recipe.compare:
             others = set(CRITERIA) - {report.recipe.criterion}
             parts["comparison"] = dict.fromkeys(others, parts["evaluation"])

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from reap_hub.card import formatting
 from reap_hub.card.markdown import Table, link
 from reap_hub.report.data import DataUse
-from reap_hub.report.report import Report
+from reap_hub.report.report import NamedModel, Report
 
 HUB = "https://huggingface.co"
 COMMIT_LENGTH = 40
 
 
-def source_url(report: Report) -> str | None:
-    return f"{HUB}/{report.source.name}" if report.source.hub_id else None
+def model_url(model: NamedModel) -> str | None:
+    return model.hub_id and f"{HUB}/{model.hub_id}"
 
 
 def dataset_id(data: DataUse) -> str | None:

@@ -12,22 +12,37 @@ from reap_hub.card import (
     placeholder_report,
     provenance,
     sandbox,
+    sections,
     table,
     usage,
 )
 from reap_hub.card.markdown import Table
 from reap_hub.card.metadata import card_metadata, front_matter
-from reap_hub.card.verdict import GRADES, other_findings, verdict
-from reap_hub.report.report import CARD_FILE, CHART_FILE, RECIPE_FILE, REPORT_FILE, Report
+from reap_hub.card.verdict import grading_rule, other_findings, verdict
+from reap_hub.report.grading import GRADES, INCREASE_LIMITS
+from reap_hub.report.report import (
+    CARD_FILE,
+    CHART_FILE,
+    RECIPE_FILE,
+    REPORT_FILE,
+    SCORES_CHART_FILE,
+    Report,
+)
 
 
-def render_card(report: Report, template: Path | None = None) -> dict[str, bytes]:
-    """The card and its chart, by file name."""
-    template = template or sandbox.BUILT_IN / "card.md.jinja"
-    return {
-        CARD_FILE: render_template(template, card_metadata(report), **_values(report)),
-        CHART_FILE: chart.draw_chart(report),
-    }
+def render_card(
+    report: Report, template: Path | None = None, *, mark_sections: bool = False
+) -> dict[str, bytes]:
+    """The card and its charts, by file name."""
+    body = sandbox.render(template or sandbox.BUILT_IN / "card.md.jinja", _values(report))
+    body = sections.marked(body) if mark_sections else sections.unmarked(body)
+    files = {CARD_FILE: _with_front_matter(card_metadata(report), body)}
+    files[CHART_FILE] = chart.draw_chart(report)
+    return files | ({SCORES_CHART_FILE: chart.draw_scores(report)} if report.evaluation else {})
+
+
+def _with_front_matter(metadata: dict[str, Any], body: str) -> bytes:
+    return f"{front_matter(metadata)}{body.strip()}\n".encode()
 
 
 def draft_card(report: Report, template: Path | None = None) -> bytes:
@@ -45,8 +60,7 @@ def draft_card(report: Report, template: Path | None = None) -> bytes:
 
 def render_template(template: Path, metadata: dict[str, Any], /, **values: Any) -> bytes:
     """Any card: `metadata` as front matter, then `template`, sandboxed and with values escaped."""
-    body = sandbox.render(template, values | {"metadata": metadata})
-    return f"{front_matter(metadata)}{body.strip()}\n".encode()
+    return _with_front_matter(metadata, sandbox.render(template, values | {"metadata": metadata}))
 
 
 def review_description(report: Report, passed: bool | None) -> str:
@@ -65,18 +79,24 @@ def review_description(report: Report, passed: bool | None) -> str:
 def _values(report: Report) -> dict[str, Any]:
     """The names that a card template may use, apart from the filters. docs/card.md lists them."""
     original, pruned = report.original, report.pruned
+    ancestor = report.source.ancestor
     overall = report.evaluation.overall if report.evaluation else None
     return {
         "report": report,
         "metadata": card_metadata(report),
         "name": report.target.rpartition("/")[2],
-        "source_url": provenance.source_url(report),
+        "source_url": provenance.model_url(report.source),
         "license": _license(report.source.metadata),
-        "removed": formatting.share(1 - pruned.experts / original.experts).replace(".0%", "%"),
+        "removed": _removed(pruned.experts, original.experts),
         "saved": f"{1 - pruned.bytes / original.bytes:.0%}",
         "verdict": verdict(report),
         "findings": other_findings(report),
-        "grades": GRADES,
+        "grades": tuple(zip(INCREASE_LIMITS, GRADES, strict=False)),
+        "grading_rule": grading_rule(),
+        "ancestor_url": ancestor and provenance.model_url(ancestor),
+        "removed_in_all": _removed(pruned.experts, (ancestor or original).experts),
+        "answer_table": table.answer_table(report),
+        "changed_answer_table": table.changed_answer_table(report),
         "demo": bool(report.calibration) and all(data.demo for data in report.calibration),
         "interval": formatting.interval(overall.increase_interval) if overall else "",
         "calibration_tokens": sum(data.tokens for data in report.calibration),
@@ -101,8 +121,17 @@ def _values(report: Report) -> dict[str, Any]:
         "transformers_snippet": usage.transformers_snippet(report),
         "vllm_command": usage.vllm_command(report),
         "reproduce_command": usage.reproduce_command(report),
-        "files": {"chart": CHART_FILE, "report": REPORT_FILE, "recipe": RECIPE_FILE},
+        "files": {
+            "chart": CHART_FILE,
+            "scores": SCORES_CHART_FILE if overall else CHART_FILE,
+            "report": REPORT_FILE,
+            "recipe": RECIPE_FILE,
+        },
     }
+
+
+def _removed(kept: int, total: int) -> str:
+    return formatting.share(1 - kept / total).replace(".0%", "%")
 
 
 def _license(metadata: dict[str, Any]) -> dict[str, str | None]:

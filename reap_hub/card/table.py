@@ -5,7 +5,13 @@ from collections.abc import Callable
 from reap_hub.card import formatting
 from reap_hub.card.markdown import Table, lines
 from reap_hub.report.report import ModelSize, Report
-from reap_hub.report.results import GenerationBenchmark, GenerationRun, Quality, TaskResult
+from reap_hub.report.results import (
+    Evaluation,
+    GenerationBenchmark,
+    GenerationRun,
+    Quality,
+    TaskResult,
+)
 
 Row = tuple[str, str, str, str]
 HEADER: Row = ("Measure", "Original", "Pruned", "Change")
@@ -24,7 +30,7 @@ def comparison_rows(report: Report) -> list[Row]:
             measure, before, after, change = _perplexity_row(name, quality)
             interval = formatting.interval(quality.increase_interval)
             rows.append((measure, before, after, f"{change} ({interval})" if interval else change))
-        rows += _divergence_rows(evaluation.overall)
+        rows += _divergence_rows(evaluation)
     rows += [
         (f"{_task_name(task)}, {task.metric}", *_task_scores(task), _task_change(task))
         for task in report.tasks
@@ -52,7 +58,7 @@ def overall_table(report: Report) -> Table:
         rows.append(_perplexity_row("Perplexity", evaluation.overall))
         if len(evaluation.sources) > 1:
             rows.append(_perplexity_row("Perplexity, worst source", evaluation.worst))
-        rows += _divergence_rows(evaluation.overall)
+        rows += _divergence_rows(evaluation)
     return Table(HEADER, rows)
 
 
@@ -62,11 +68,38 @@ def _perplexity_row(measure: str, quality: Quality) -> Row:
     return measure, formatting.perplexity(before), formatting.perplexity(after), change
 
 
-def _divergence_rows(quality: Quality) -> list[Row]:
-    return [
+def _divergence_rows(evaluation: Evaluation) -> list[Row]:
+    quality, answers = evaluation.overall, evaluation.answers
+    rows = [
         ("KL divergence", "0", f"{quality.kl_divergence:.3f}", ""),
         ("Top-1 agreement", "100%", formatting.share(quality.top1_agreement), ""),
     ]
+    if answers and answers.answered:
+        change = formatting.change(answers.answered, answers.kept)
+        rows.append(("Short answers", str(answers.answered), str(answers.kept), change))
+    return rows
+
+
+def answer_table(report: Report) -> Table:
+    answers = report.evaluation.answers if report.evaluation else None
+    rows = [
+        (
+            k.kind,
+            *map(str, (k.asked, k.answered, k.kept)),
+            formatting.share(k.kept / k.answered) if k.answered else "",
+        )
+        for k in (answers.kinds if answers else ())
+    ]
+    return Table(("Kind", "Asked", "The original answers", "Kept", "Share kept"), rows)
+
+
+def changed_answer_table(report: Report) -> Table:
+    answers = report.evaluation.answers if report.evaluation else None
+    rows = [
+        (lines(each.prompt), lines(each.original), lines(each.pruned + "…"))
+        for each in (answers.changed if answers else ())
+    ]
+    return Table(("Question", "Original", "Pruned"), rows, text_columns=3)
 
 
 def source_table(report: Report) -> Table:

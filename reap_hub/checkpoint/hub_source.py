@@ -4,11 +4,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import httpx2
 from huggingface_hub import HfApi, constants, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import (
+    HfHubHTTPError,
     HFValidationError,
 )
 from huggingface_hub.hf_api import RepoFile
@@ -47,6 +49,15 @@ def local_home(location: str) -> Path:
     cached = Path(constants.HF_HUB_CACHE, "--".join(["models", *location.split("/")]))
     is_repo = is_repo_id(location) and not user_path(location).is_dir()
     return (cached if is_repo else user_path(location)).resolve()
+
+
+def is_public(repo_id: str, repo_type: str) -> bool:
+    """Whether the Hub confirms that anyone can see this repo."""
+    look_up = partial(HfApi().repo_info, repo_id, repo_type=repo_type)
+    try:
+        return not retry.call(look_up, f"looking up {repo_id}").private
+    except (HfHubHTTPError, NetworkError):
+        return False
 
 
 def is_repo_id(text: str) -> bool:

@@ -8,9 +8,10 @@ import click
 
 import reap_hub
 from reap_hub.cli.data import data
-from reap_hub.cli.options import read_recipe, split_places, with_recipe
+from reap_hub.cli.options import GroupedCommand, read_recipe, split_places, with_recipe
 from reap_hub.errors import QualityError
 from reap_hub.paths import user_path
+from reap_hub.recipe import FOR_A_WRITTEN_MODEL, FOR_THE_HUB, GATE_LIMITS
 
 if TYPE_CHECKING:
     from reap_hub.result import Result
@@ -39,27 +40,44 @@ def commands() -> None:
 commands.add_command(data)
 
 
-@commands.command()
+@commands.command(cls=GroupedCommand)
 @click.argument("places", nargs=-1, metavar="SOURCE TARGET")
-@with_recipe
+@with_recipe()
 @_outputs
 def push(places: tuple[str, ...], **options: Any) -> None:
     """Prune SOURCE, a Hub id or a folder, into the Hub repo TARGET."""
     _run(reap_hub.push, places, "TARGET", **options)
 
 
-@commands.command()
+@commands.command(cls=GroupedCommand)
 @click.argument("places", nargs=-1, metavar="SOURCE OUT_DIR")
-@with_recipe
+@with_recipe(without=FOR_THE_HUB)
 @_outputs
 def prune(places: tuple[str, ...], **options: Any) -> None:
     """Prune SOURCE, a Hub id or a folder, into the folder OUT_DIR."""
     _run(reap_hub.prune, places, "OUT_DIR", **options)
 
 
-@commands.command()
+@commands.command(cls=GroupedCommand)
+@click.argument("places", nargs=-1, metavar="SOURCE OUT_DIR")
+@with_recipe(without=(*FOR_THE_HUB, *FOR_A_WRITTEN_MODEL))
+def explore(places: tuple[str, ...], config: str | None, **flags: Any) -> None:
+    """Measure sizes and criteria in one pass, and write no weights.
+
+    By default: reap and energy, with 12.5%, 25%, 37.5% and 50% of the experts dropped.
+    """
+    recipe = read_recipe(config, flags)
+    source, out_dir = split_places(places, recipe, ["SOURCE", "OUT_DIR"])
+    from reap_hub.cli.display import show_exploration, showing_progress
+
+    with showing_progress() as progress:
+        exploration = reap_hub.explore(source, out_dir, recipe, progress=progress)
+    show_exploration(exploration)
+
+
+@commands.command(cls=GroupedCommand)
 @click.argument("places", nargs=-1, metavar="SOURCE")
-@with_recipe
+@with_recipe(without=(*FOR_THE_HUB, *GATE_LIMITS, "overwrite", "card_template", "work_dir"))
 def plan(places: tuple[str, ...], config: str | None, **flags: Any) -> None:
     """Show what a run would make and need. Reads headers only."""
     recipe = read_recipe(config, flags)
@@ -101,11 +119,12 @@ def publish(target: str, **options: Any) -> None:
 @click.argument("model")
 @click.option("--original-results", type=FILE, help="lm-eval's results for the original.")
 @click.option("--pruned-results", type=FILE, help="lm-eval's results for MODEL.")
+@click.option("--results", type=FILE, help="A JSON list of any benchmarks' results.")
 @click.option("--pr", "pull_request", type=int, help="Edit this pull request, and not main.")
 @click.option("--card-template", type=FILE, help="Jinja template for the card.")
-@click.option("--overwrite", is_flag=True, help="Replace a card that was edited by hand.")
+@click.option("--overwrite", is_flag=True, help="Replace the whole card, and any edits.")
 def card(model: str, **options: Any) -> None:
-    """Add results to MODEL's report, and render its card again."""
+    """Add results to MODEL's report, and render its card's sections again."""
     publication = reap_hub.update_card(model, **options)
     click.echo(
         publication.location + (f"\nCommit {publication.commit}" if publication.commit else "")
@@ -130,7 +149,7 @@ def _run(
         check_outputs(outputs, source, target, recipe, on_hub=function is reap_hub.push)
 
     def finish(result: "Result") -> None:
-        show_result(result, recipe.max_perplexity_increase)
+        show_result(result, recipe)
         if outputs:
             write_outputs(outputs, result)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from reap_hub.cli.options import read_recipe, split_places, with_recipe
+from reap_hub.cli.options import GroupedCommand, read_recipe, split_places, with_recipe
 
 _OPTIONS = {
     *("places", "config", "revision", "trust_remote_code", "include", "out", "eval_out"),
@@ -17,9 +17,9 @@ _SHOWN_CHARACTERS = 1600
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("places", nargs=-1, metavar="SOURCE")
-@with_recipe
+@with_recipe()
 @click.option("--out", metavar="FILE", help="Write the calibration rows to a .jsonl or .txt file.")
 @click.option("--eval-out", metavar="FILE", help="The same for the evaluation rows.")
 def data(

@@ -11,12 +11,15 @@ import rich.progress
 from rich.console import Console
 from rich.table import Table
 
-from reap_hub.card import formatting
+from reap_hub.card import formatting, markdown
+from reap_hub.card.alternatives import criteria_table, exploration_table
 from reap_hub.card.limits import engine_limit, engine_limits
 from reap_hub.card.table import comparison_rows, size_rows
 from reap_hub.card.verdict import verdict
 from reap_hub.progress import Progress, Step
-from reap_hub.result import Plan, Result
+from reap_hub.recipe import Recipe
+from reap_hub.report.grading import gate_failures, is_near_chance
+from reap_hub.result import Exploration, Plan, Result
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -28,7 +31,7 @@ def _console(*, stderr: bool = False) -> Console:
 
 
 class _Clock:
-    """Time left, from the pace since the first layer."""
+    """Tokens per second through all layers and the time left, by the pace since the first."""
 
     def __init__(self) -> None:
         self._start: tuple[float, int] | None = None
@@ -39,8 +42,10 @@ class _Clock:
         self._start = start, done = self._start or (time.monotonic(), step.done)
         if step.done <= done:
             return f"{step.done / step.total:.0%}"
-        seconds = (time.monotonic() - start) * (step.total - step.done) / (step.done - done)
-        return f"{step.done / step.total:.0%}, {timedelta(seconds=round(seconds))} left"
+        pace = (step.done - done) / step.total / max(time.monotonic() - start, 1e-9)
+        left = timedelta(seconds=round((1 - step.done / step.total) / pace))
+        rate = f", {pace * step.tokens:,.0f} tokens/s" * bool(step.tokens)
+        return f"{step.done / step.total:.0%}{rate}, {left} left"
 
 
 class _Messages(logging.Handler):
@@ -84,26 +89,43 @@ def showing_progress() -> Iterator[Progress]:
         yield show
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Table:
+def _print_table(console: Console, content: markdown.Table) -> None:
     table = Table(box=rich.box.SIMPLE_HEAD)
-    for heading in ("", "Original", "Pruned", "Change"):
-        table.add_column(heading, justify="right" if heading else "left", overflow="fold")
-    for row in rows:
+    for number, heading in enumerate(content.header):
+        is_text = number < content.text_columns
+        table.add_column(heading, justify="left" if is_text else "right", overflow="fold")
+    for row in content.rows:
         table.add_row(*row)
-    return table
+    console.print(table, soft_wrap=False)
 
 
-def show_result(first: Result, limit: float) -> None:
+def _comparison(rows: Sequence[Sequence[str]]) -> markdown.Table:
+    return markdown.Table(("", "Original", "Pruned", "Change"), rows)
+
+
+def show_exploration(exploration: Exploration) -> None:
+    console, report = _console(), exploration.report
+    _print_table(console, exploration_table(report))
+    if report.evaluation and is_near_chance(report.evaluation):
+        console.print(verdict(report))
+    for choice in exploration.choices:
+        best, gate = choice.candidate, "" if choice.passed else ", but it fails the quality gate"
+        console.print(f"Best with {best.size.experts} experts: {best.criterion}{gate}")
+        console.print(f"  {choice.command}")
+    console.print(exploration.location)
+
+
+def show_result(first: Result, recipe: Recipe) -> None:
     console = _console()
     for result in (first, *first.siblings):
         report = result.report
-        console.print(_table(comparison_rows(report)), soft_wrap=False)
+        _print_table(console, _comparison(comparison_rows(report)))
+        if report.comparison:
+            _print_table(console, criteria_table(report))
         for line in (*report.notes, *engine_limits(report), verdict(report)):
             console.print(line)
-        if result.passed is False:
-            console.print(
-                f"The model fails the quality gate: perplexity rose by more than {limit:g}%."
-            )
+        if report.evaluation and (failures := gate_failures(report.evaluation, recipe)):
+            console.print(f"The model fails the quality gate: {'; '.join(failures)}.")
         if result.location:
             console.print(result.location)
         if result.commit:
@@ -121,7 +143,7 @@ def show_plan(plan: Plan) -> None:
     console = _console()
     console.print(plan.source)
     for planned in plan.sizes:
-        console.print(_table(size_rows(plan.original, planned.size)), soft_wrap=False)
+        _print_table(console, _comparison(size_rows(plan.original, planned.size)))
         console.print(f"Suggested name: {planned.name}")
         for limit in planned.engine_limits:
             console.print(engine_limit(limit, planned.size.experts))

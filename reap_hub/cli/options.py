@@ -1,28 +1,60 @@
-"""The recipe's fields as command-line options."""
+"""The recipe's fields as command-line options, in groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, get_origin
 
 import click
 
 from reap_hub.errors import OptionError
-from reap_hub.recipe import Recipe, flag, option_extra
+from reap_hub.recipe import GATE_LIMITS, Recipe, flag, option_extra
+
+GROUPS = {
+    "Source": ("config", "revision", "trust_remote_code", "include"),
+    "Pruning": ("ratio", "keep", "criterion", "balance", "repair", "scores"),
+    "Calibration": (
+        *("calibration", "samples", "max_length", "row_template", "chat_template", "seed"),
+    ),
+    "Evaluation": (
+        *("eval_data", "eval_samples", "no_eval", "questions", "compare"),
+        *("tasks", "task_limit", "task_path", "benchmark"),
+    ),
+    "Quality gate": (*GATE_LIMITS, "skip_gate"),
+    "Output": (
+        *("overwrite", "public", "review", "max_shard_size", "card_template"),
+        *("outputs", "out", "eval_out"),
+    ),
+    "Machine": ("device", "batch_tokens", "max_memory", "work_dir"),
+}
 
 
-def with_recipe(function: Callable[..., None]) -> Callable[..., None]:
-    for name, field in reversed(Recipe.model_fields.items()):
-        if name == "source":
-            continue
-        text = str(field.description)
-        if field.annotation is bool:
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records = {option.name: option.get_help_record(ctx) for option in self.get_params(ctx)}
+        for title, names in GROUPS.items():
+            if rows := list(filter(None, map(records.get, names))):
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+
+def with_recipe(*, without: Container[str] = ()) -> Callable[[Any], Any]:
+    """Options in `without` are not offered. If given, the command can say what is wrong."""
+
+    def decorate(function: Any) -> Any:
+        for name, field in reversed(Recipe.model_fields.items()):
+            if name == "source":
+                continue
+            text = str(field.description)
             settings: dict[str, Any] = {"is_flag": True}
-        else:
-            many = get_origin(field.annotation) is tuple
-            settings = {"metavar": option_extra(name)["metavar"], "multiple": many}
-            text += f" [default: {field.default}]" if field.default else ""
-        function = click.option(flag(name), name, default=None, help=text, **settings)(function)
-    text = "A YAML recipe with any of these options, and SOURCE. Flags override it."
-    return click.option("--config", metavar="FILE", help=text)(function)
+            if field.annotation is not bool:
+                many = get_origin(field.annotation) is tuple or name == "keep"
+                settings = {"metavar": option_extra(name)["metavar"], "multiple": many}
+                text += f" [default: {field.default}]" if field.default else ""
+            settings |= {"default": None, "help": text, "hidden": name in without}
+            function = click.option(flag(name), name, **settings)(function)
+        text = "A YAML recipe with any of these options, and SOURCE. Flags override it."
+        return click.option("--config", metavar="FILE", help=text)(function)
+
+    return decorate
 
 
 def read_recipe(config: str | None, flags: dict[str, Any]) -> Recipe:

@@ -1,5 +1,6 @@
 """`--outputs`: a copy of the card and the report, and result.json, for a CI job to pick up."""
 
+import glob
 import json
 import os
 from contextlib import suppress
@@ -10,9 +11,10 @@ from reap_hub.checkpoint.hub_source import local_home
 from reap_hub.errors import TargetError
 from reap_hub.paths import lies_in, user_path
 from reap_hub.publishing import disk
-from reap_hub.recipe import RATIO_FIELD, Recipe
-from reap_hub.report.report import CARD_FILE, CHART_FILE, REPORT_FILE
+from reap_hub.recipe import Recipe
+from reap_hub.report.report import CARD_FILE, CHART_FILE, REPORT_FILE, SCORES_CHART_FILE
 from reap_hub.result import Result
+from reap_hub.targets import PLACEHOLDER
 
 RESULT_FILE = "result.json"
 _FIELDS = ("location", "commit", "pull_request", "passed")
@@ -20,15 +22,18 @@ _FIELDS = ("location", "commit", "pull_request", "passed")
 
 def check_outputs(folder: Path, source: str, target: str, recipe: Recipe, *, on_hub: bool) -> None:
     """Before the run, so that it is not refused hours later."""
-    targets = [target.replace(RATIO_FIELD, f"{ratio:g}") for ratio in recipe.ratio] or [target]
-    for index, each in enumerate(targets):
-        place = folder / Path(each).name if index else folder
+    places = [folder]
+    if max(len(recipe.ratio), len(recipe.keeps)) > 1:
+        places += folder.glob(PLACEHOLDER.sub("*", glob.escape(Path(target).name)))
+    for place in places:
         if lies_in(place.resolve(), local_home(source)):
             raise TargetError(
                 f"--outputs {place} lies in the source, which is never written to. "
                 "Choose another folder."
             )
-        _writable_files(place, not on_hub and _is_same(place, each), recipe.input_files)
+        pattern = PLACEHOLDER.sub("*", glob.escape(str(user_path(target).resolve())))
+        is_model = not on_hub and place.resolve().match(pattern)
+        _writable_files(place, is_model, recipe.input_files)
 
 
 def write_outputs(folder: Path, first: Result) -> None:
@@ -43,7 +48,7 @@ def write_outputs(folder: Path, first: Result) -> None:
         files = result.card | {RESULT_FILE: json.dumps(summary).encode()}
         is_model = bool(models) and _is_same(place, str(result.location))
         with disk.writing_to(place):
-            for name in _writable_files(place, is_model, ()):
+            for name in filter(files.__contains__, _writable_files(place, is_model, ())):
                 path = disk.place(place, name)
                 disk.write(path, files[name])
 
@@ -54,7 +59,9 @@ def _is_same(folder: Path, other: str) -> bool:
 
 def _writable_files(folder: Path, is_model: bool, inputs: tuple[Path, ...]) -> list[str]:
     """result.json comes first, since it shows that the others are from `--outputs`."""
-    names = [RESULT_FILE] + ([] if is_model else [CARD_FILE, CHART_FILE, REPORT_FILE])
+    names = [RESULT_FILE] + (
+        [] if is_model else [CARD_FILE, CHART_FILE, SCORES_CHART_FILE, REPORT_FILE]
+    )
     for path in (folder / name for name in names if os.path.lexists(folder / name)):
         is_input = any(path.resolve() == file.resolve() for file in inputs)
         if is_input or not _is_own(path):

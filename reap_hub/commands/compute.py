@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import torch
@@ -27,7 +26,7 @@ from reap_hub.progress import Progress, silent
 from reap_hub.pruning.selection import Selector
 from reap_hub.publishing import disk
 from reap_hub.publishing.folder import FolderDestination
-from reap_hub.recipe import Criterion
+from reap_hub.report.report import Candidate
 from reap_hub.streaming.ranks import Ranks
 
 
@@ -70,21 +69,29 @@ def compute(
         estimate=estimate,
         room_for_snapshots=spare > 2 * estimate.activation_bytes * plan.ranks.local_size,
     )
-    plan.ranks.broadcast((plan.recipe, plan.checkpoint, workspace.side_files, inputs, resume_state))
+    described = (plan.recipe, plan.writes, plan.checkpoint, workspace.side_files)
+    plan.ranks.broadcast((*described, inputs, resume_state))
     with _explaining_shortage(plan), ExitStack() as stack:
         writers = [stack.enter_context(closing(ModelWriter(plan, each))) for each in outputs]
-        result = run_pass(plan, inputs, resume_state, writers, progress)
+        tokens = calibration_tokens + eval_tokens
+        result = run_pass(
+            plan,
+            inputs,
+            resume_state,
+            writers,
+            lambda step: progress(dataclasses.replace(step, tokens=tokens)),
+        )
     for index, output in enumerate(outputs):
-        output.report = output.report.model_copy(update=_results(index, inputs, result, text))
+        output.report = output.report.model_copy(update=_results(plan, index, inputs, result, text))
 
 
 def follow(ranks: Ranks) -> None:
     """The whole job of a rank that does not lead."""
     if (job := ranks.broadcast(None)) is None:
         return
-    recipe, checkpoint, side_files, inputs, resume_state = job
+    recipe, writes, checkpoint, side_files, inputs, resume_state = job
     with workspace_of(checkpoint, side_files) as workspace:
-        plan = PruningPlan(recipe, checkpoint, workspace.code, ranks)
+        plan = PruningPlan(recipe, checkpoint, workspace.code, ranks, writes=writes)
         with _explaining_shortage(plan):
             run_pass(plan, inputs, resume_state, (), silent)
 
@@ -122,33 +129,39 @@ def _variants(plan: PruningPlan, text: RunText) -> list[VariantSpec]:
     tokens = [source.tokens for source in text.sources]
     weights = [sum(tokens) / len(tokens) / count for count in tokens] if recipe.balance else None
     num_groups = plan.model.routing.num_groups
-    written = [
+    return [
         VariantSpec(
-            index, Selector(size.keep, num_groups, recipe.criterion, recipe.seed, weights), True
+            index,
+            Selector(size.keep, num_groups, criterion, recipe.seed, weights),
+            written=plan.writes and criterion == recipe.criterion,
         )
+        for criterion in plan.criteria
         for index, size in enumerate(plan.sizes)
     ]
-    compared = [
-        VariantSpec(variant.size, dataclasses.replace(variant.selector, criterion=criterion), False)
-        for variant in written
-        for criterion in get_args(Criterion)
-        if recipe.compare and criterion != recipe.criterion
-    ]
-    return written + compared
 
 
 def _results(
-    index: int, inputs: PassInputs, result: PassResult, text: RunText
+    plan: PruningPlan, index: int, inputs: PassInputs, result: PassResult, text: RunText
 ) -> dict[str, object]:
     results: dict[str, object] = {"layers": result.layers[index]}
-    num_rows, seed = len(inputs.held_out), text.recipe.seed
-    if text.evaluation:
-        results["evaluation"] = evaluate(text.evaluation, result.sums[index, :num_rows], seed)
-        results["comparison"] = {
-            variant.selector.criterion: evaluate(text.evaluation, sums[:num_rows], seed)
+    num_rows = len(inputs.held_out)
+    if text.evaluation and text.answer_check:
+        settings = {"vocabulary": plan.text_config.vocab_size, "seed": text.recipe.seed}
+        candidates = [
+            Candidate(
+                criterion=variant.selector.criterion,
+                size=plan.sizes[variant.size].figures,
+                evaluation=evaluate(
+                    text.evaluation, text.answer_check, sums[:num_rows], **settings
+                ),
+            )
             for variant, sums in zip(inputs.variants, result.sums, strict=True)
-            if variant.size == index and not variant.written
-        }
+            if variant.size == index or not plan.writes
+        ]
+        own, *others = (each for each in candidates if each.size == plan.sizes[index].figures)
+        results["evaluation"] = own.evaluation
+        results["comparison"] = {each.criterion: each.evaluation for each in others}
+        results["explored"] = () if plan.writes else tuple(candidates)
     if text.tasks:
         sums = result.sums[index, num_rows:]
         results["tasks"] = text.tasks.results(_answers(sums, "original"), _answers(sums, "pruned"))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from reap_hub.data.spec import parse_specs
 from reap_hub.errors import OptionError
-from reap_hub.recipe import Recipe, flag
+from reap_hub.recipe import FOR_A_WRITTEN_MODEL, FOR_THE_HUB, NEED_EVALUATION, Recipe, flag
 
 
 def lacking_consent(recipe: Recipe) -> str | None:
@@ -17,18 +17,21 @@ def lacking_consent(recipe: Recipe) -> str | None:
     )
 
 
-def refuse_ignored(recipe: Recipe, *, on_hub: bool) -> None:
-    for name, reason in _ignored(recipe, on_hub):
+def refuse_ignored(recipe: Recipe, command: str) -> None:
+    for name, reason in _ignored(recipe, command):
         if recipe.asks_for(name):
             raise OptionError(f"{flag(name)} would have no effect: {reason}.")
 
 
-def _ignored(recipe: Recipe, on_hub: bool) -> Iterator[tuple[str, str]]:
-    if not on_hub:
-        for name in ("review", "public", "skip_gate"):
+def _ignored(recipe: Recipe, command: str) -> Iterator[tuple[str, str]]:
+    if command != "push":
+        for name in FOR_THE_HUB:
             yield name, "it is for a Hub repo. Use it with push"
+    if command == "explore":
+        for name in FOR_A_WRITTEN_MODEL:
+            yield name, "explore only evaluates. Use it with prune or push"
     if recipe.no_eval:
-        for name in ("max_perplexity_increase", "skip_gate", "eval_samples"):
+        for name in NEED_EVALUATION:
             yield name, "--no-eval measures nothing. Leave one of them out"
     if not recipe.tasks:
         for name in ("task_limit", "task_path"):

@@ -9,6 +9,7 @@ from reap_hub.checkpoint.side_files import left_behind_note
 from reap_hub.commands.benchmark import loaded_bytes
 from reap_hub.commands.option_checks import lacking_consent, refuse_ignored
 from reap_hub.data.load import estimate_tokens
+from reap_hub.evaluation import answers
 from reap_hub.evaluation.generation import fits
 from reap_hub.planning import resources
 from reap_hub.planning.pruning_plan import PruningPlan
@@ -22,7 +23,7 @@ FREE_PRIVATE_BYTES = 100_000_000_000
 
 
 def make_plan(location: str | Path, recipe: Recipe) -> Plan:
-    refuse_ignored(recipe, on_hub=True)
+    refuse_ignored(recipe, "push")
     remarks = list(filter(None, [lacking_consent(recipe)]))
     withdrawn = {name: Recipe.model_fields[name].default for name in recipe.unconfirmed}
     recipe, earlier = read_scores(recipe.replace(source=str(location), **withdrawn))
@@ -36,7 +37,10 @@ def make_plan(location: str | Path, recipe: Recipe) -> Plan:
         calibration = evaluation = 0
         if not earlier or recipe.repair or not recipe.no_eval:
             tokenizer = partial(workspace.tokenizer, trust_remote_code=recipe.trust_remote_code)
-            calibration, evaluation = estimate_tokens(recipe, tokenizer, plan.max_length)
+            calibration, evaluation = estimate_tokens(
+                recipe, tokenizer, plan.max_length, eval_only=bool(earlier and earlier.eval_only)
+            )
+    evaluation += 0 if recipe.no_eval else answers.MAX_TOKENS
     source = plan.checkpoint.source
     calibration = 0 if earlier and not recipe.repair else calibration
     estimate = resources.estimate(plan, calibration, evaluation)

@@ -14,6 +14,7 @@ from reap_hub.pipeline.output import Output
 from reap_hub.publishing.destination import Publication
 from reap_hub.publishing.review import FAILED_TITLE
 from reap_hub.recipe import Recipe
+from reap_hub.report.grading import gate_failures, is_near_chance
 from reap_hub.report.report import Report, Sibling
 from reap_hub.result import Result
 
@@ -24,8 +25,7 @@ _PUBLICATIONS = TypeAdapter(list[Publication])
 
 def publish(recipe: Recipe, outputs: list[Output], key: str) -> Result:
     """Each card names its siblings, so one size that fails the gate holds back all."""
-    limit = recipe.max_perplexity_increase
-    failed = [output.report for output in outputs if _passes(output.report, limit) is False]
+    failed = [output.report for output in outputs if _passes(output.report, recipe) is False]
     held_back = failed and failed[0].on_hub and not recipe.skip_gate
     results, publications = [], []
     for output in outputs:
@@ -52,7 +52,7 @@ def publish(recipe: Recipe, outputs: list[Output], key: str) -> Result:
         first.flush()
     result = _joined(results, publications)
     if held_back:
-        raise QualityError(_gate_message(failed[0], limit, review=recipe.review), result)
+        raise QualityError(_gate_message(failed[0], recipe), result)
     return result
 
 
@@ -73,7 +73,7 @@ def finish_publishing(recipe: Recipe, outputs: list[Output], key: str) -> Result
 
 
 def _result(recipe: Recipe, report: Report) -> Result:
-    passed = _passes(report, recipe.max_perplexity_increase)
+    passed = _passes(report, recipe)
     return Result(report, card_files(report, recipe.card_template), passed)
 
 
@@ -83,17 +83,20 @@ def _joined(results: list[Result], publications: list[Publication]) -> Result:
     return dataclasses.replace(results[0], siblings=tuple(results[1:]))
 
 
-def _passes(report: Report, limit: float) -> bool | None:
-    return report.evaluation.worst.increase <= limit if report.evaluation else None
+def _passes(report: Report, recipe: Recipe) -> bool | None:
+    return not gate_failures(report.evaluation, recipe) if report.evaluation else None
 
 
-def _gate_message(report: Report, limit: float, *, review: bool) -> str:
+def _gate_message(report: Report, recipe: Recipe) -> str:
     assert report.evaluation
-    worst = report.evaluation.worst
-    state = "Its pull request is marked as failed" if review else "It is staged and not published"
+    reasons = "; ".join(gate_failures(report.evaluation, recipe))
+    state = (
+        "Its pull request is marked as failed" if recipe.review else "It is staged, not published"
+    )
+    remedy = "Prune less, or run again with other limits or --skip-gate"
+    if is_near_chance(report.evaluation):
+        remedy = "Check the source, its tokenizer and the text, or run again with --skip-gate"
     return (
-        f"The perplexity of {report.target} rose by {worst.increase:,.1f}% on {worst.name}, from "
-        f"{worst.original_perplexity:,.2f} to {worst.pruned_perplexity:,.2f}; the limit is "
-        f"{limit:g}%. {state}. Prune less, or run again with --skip-gate or "
-        f"--max-perplexity-increase {int(worst.increase) + 1}, which computes nothing anew."
+        f"{report.target} fails the quality gate: {reasons}. {state}. {remedy}, which computes "
+        "nothing anew."
     )

@@ -25,7 +25,7 @@ _FEW_WINDOWS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class DrawnRow:
     tokens: Tokens
     assistant: Mask | None
     cut: bool
@@ -45,16 +45,16 @@ class Reserved:
         self._tokens: set[bytes] = set()
         self._documents: dict[int | None, tuple[int, int]] = {}
 
-    def __contains__(self, row: Candidate) -> bool:
+    def __contains__(self, row: DrawnRow) -> bool:
         is_copy = self._documents.get(row.key, row.document) != row.document
         return is_copy or row.tokens.tobytes() in self._tokens
 
-    def add_all(self, rows: Iterable[Candidate]) -> None:
+    def add_all(self, rows: Iterable[DrawnRow]) -> None:
         for row in rows:
             self._tokens.add(row.tokens.tobytes())
             self._documents.setdefault(row.key, row.document)
 
-    def distinct(self, rows: Iterable[Candidate]) -> Iterator[Candidate]:
+    def distinct(self, rows: Iterable[DrawnRow]) -> Iterator[DrawnRow]:
         """Those that can be evaluated on, and repeat none before them."""
         for row in rows:
             if len(row.tokens) >= 2 and row not in self:
@@ -62,18 +62,18 @@ class Reserved:
                 yield row
 
 
-class Candidates:
+class RowSupply:
     """One row from each passage, then a second window of each, and so on. Tokenised on demand."""
 
     def __init__(self, pool: Pool, encoder: Encoder, used: Container[str]) -> None:
         self._pool, self._encoder, self._used = pool, encoder, used
         self._identity = hash(tuple(_identity(passage) for passage in pool.passages))
-        self._rows: list[Candidate] = []
+        self._rows: list[DrawnRow] = []
         self._refusals: list[str] = []
         self._num_chats = self._num_media = 0
         self._more = self._in_turn()
 
-    def __iter__(self) -> Iterator[Candidate]:
+    def __iter__(self) -> Iterator[DrawnRow]:
         for index in count():
             if index == len(self._rows):
                 if (row := next(self._more, None)) is None:
@@ -81,7 +81,7 @@ class Candidates:
                 self._rows.append(row)
             yield self._rows[index]
 
-    def different(self) -> Iterator[Candidate]:
+    def different(self) -> Iterator[DrawnRow]:
         seen = set()
         for row in self:
             if (row.key, row.window) not in seen:
@@ -99,11 +99,11 @@ class Candidates:
         if self._num_media:
             logger.warning("%s: %d pictures, sounds or files are left out.", name, self._num_media)
 
-    def _in_turn(self) -> Iterator[Candidate]:
+    def _in_turn(self) -> Iterator[DrawnRow]:
         passages = self._pool.passages
         joined = self._pool.num_read == len(passages) <= _JOINED_PASSAGES
         ordered = sorted(passages, key=lambda passage: (passage.document, passage.index))
-        streams: dict[Passage, Iterator[Candidate]] = {}
+        streams: dict[Passage, Iterator[DrawnRow]] = {}
         for _, group in groupby(ordered, lambda p: p.document if joined else p):
             document = list(group)
             streams |= dict.fromkeys(document, self._rows_of(document))
@@ -113,7 +113,7 @@ class Candidates:
                 waiting.append(stream)
                 yield row
 
-    def _rows_of(self, passages: list[Passage]) -> Iterator[Candidate]:
+    def _rows_of(self, passages: list[Passage]) -> Iterator[DrawnRow]:
         first, encoder = passages[0], self._encoder
         if isinstance(first.example, str):
             yield from self._windows(passages)
@@ -136,7 +136,7 @@ class Candidates:
                     )
                 yield self._row(passage, given.ids, given.assistant, cut=False, used=False)
 
-    def _windows(self, passages: list[Passage]) -> Iterator[Candidate]:
+    def _windows(self, passages: list[Passage]) -> Iterator[DrawnRow]:
         """Full ones in a shuffled order, and then what is left."""
         encoder, first = self._encoder, passages[0]
         pieces = [encoder.ids(str(passage.example)) for passage in passages]
@@ -179,8 +179,8 @@ class Candidates:
         cut: bool,
         used: bool,
         start: int = 0,
-    ) -> Candidate:
-        return Candidate(
+    ) -> DrawnRow:
+        return DrawnRow(
             tokens,
             mask if mask is not None and mask.any() else None,
             cut or passage.cut,

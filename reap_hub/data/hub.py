@@ -10,7 +10,6 @@ from typing import IO, Any
 
 import datasets
 from huggingface_hub import HfApi, HfFileSystem, RepoFile
-from huggingface_hub.errors import HfHubHTTPError
 
 from reap_hub import hub_errors, retry
 from reap_hub.data.formats import DataFile
@@ -40,16 +39,6 @@ def hub_source(dataset: HubDataset) -> DataSource:
         DataFile(path, sizes[path], partial(_open, pinned, path, sizes[path])) for path in paths
     )
     return DataSource(pinned, pinned.revision, tuple(files), private=bool(info.private))
-
-
-def is_public(repo_id: str) -> bool:
-    """Whether the Hub confirms that anyone can see this dataset."""
-    try:
-        return not retry.call(
-            lambda: HfApi().dataset_info(repo_id), f"looking up {repo_id}"
-        ).private
-    except (HfHubHTTPError, NetworkError):
-        return False
 
 
 def _splits(dataset: HubDataset) -> dict[str, list[str]]:

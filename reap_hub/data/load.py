@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from reap_hub.data.columns import RowTemplate
 from reap_hub.data.corpus import Corpus, Row
 from reap_hub.data.encode import Encoder
-from reap_hub.data.holdout import Candidate, Candidates, Reserved
+from reap_hub.data.holdout import DrawnRow, Reserved, RowSupply
 from reap_hub.data.pool import Pool, PoolSize, draw_pool
 from reap_hub.data.scan import DataSource, local_source
 from reap_hub.data.spec import (
@@ -60,10 +60,10 @@ class _Request:
     rows: int
     """0 where the spec asks for tokens."""
 
-    def take(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+    def take(self, candidates: Iterable[DrawnRow]) -> list[DrawnRow]:
         if not self.spec.tokens:
             return list(islice(candidates, self.rows))
-        taken: list[Candidate] = []
+        taken: list[DrawnRow] = []
         left = self.spec.tokens
         for candidate in candidates:
             if (left := left - len(candidate.tokens)) < 0 and taken:
@@ -73,17 +73,25 @@ class _Request:
 
 
 def load_data(
-    recipe: Recipe, tokenizer: "PreTrainedTokenizerBase", max_length: int, used: Container[str] = ()
+    recipe: Recipe,
+    tokenizer: "PreTrainedTokenizerBase",
+    max_length: int,
+    used: Container[str] = (),
+    *,
+    eval_only: bool = False,
 ) -> Data:
-    """`used` has the fingerprints of rows that an earlier run calibrated on."""
-    calibration, evaluation = _requests(recipe, max_length)
+    """`used` has the fingerprints of rows that an earlier run calibrated on.
+
+    With `eval_only`, the calibration data is not looked for, and its corpus is empty.
+    """
+    calibration, evaluation = _requests(recipe, max_length, eval_only)
     encoder = Encoder(tokenizer, max_length, recipe.chat_template)
     held_out = evaluation or _hold_outs(recipe, calibration)
     pools = _draw_pools(recipe, calibration, held_out, encoder, used)
     problems = [f"{pool.source.origin.name}: {pool.template_problem}" for pool in pools.values()]
-    if all(pool.template_problem for pool in pools.values()):
+    if calibration and all(pool.template_problem for pool in pools.values()):
         raise OptionError(f"{'; '.join(problems)}. Use those columns in the snippet.")
-    candidates = {origin: Candidates(pool, encoder, used) for origin, pool in pools.items()}
+    candidates = {origin: RowSupply(pool, encoder, used) for origin, pool in pools.items()}
     twins = {pools[request.spec.origin].contents: request for request in calibration}
     earlier = Reserved()
     for request in calibration if used else ():
@@ -155,15 +163,19 @@ def load_data(
 
 
 def estimate_tokens(
-    recipe: Recipe, load_tokenizer: Callable[[], "PreTrainedTokenizerBase"], max_length: int
+    recipe: Recipe,
+    load_tokenizer: Callable[[], "PreTrainedTokenizerBase"],
+    max_length: int,
+    *,
+    eval_only: bool = False,
 ) -> tuple[int, int]:
     """Calibration and evaluation tokens, without the network.
 
     Exact if all sources are local. Otherwise an upper bound, with each row at full length.
     """
-    calibration, evaluation = _requests(recipe, max_length)
+    calibration, evaluation = _requests(recipe, max_length, eval_only)
     if not any(isinstance(request.spec.origin, HubDataset) for request in calibration + evaluation):
-        data = load_data(recipe, load_tokenizer(), max_length)
+        data = load_data(recipe, load_tokenizer(), max_length, eval_only=eval_only)
         return data.calibration.num_tokens, data.evaluation.num_tokens if data.evaluation else 0
     measured = evaluation or _hold_outs(recipe, calibration)
     first, second = (
@@ -173,13 +185,16 @@ def estimate_tokens(
     return first, second
 
 
-def _requests(recipe: Recipe, max_length: int) -> tuple[list[_Request], list[_Request]]:
+def _requests(
+    recipe: Recipe, max_length: int, eval_only: bool
+) -> tuple[list[_Request], list[_Request]]:
     def requests(specs: list[Spec], total: int) -> list[_Request]:
         shares = iter(equal_shares(total, sum(not (s.rows or s.tokens) for s in specs)))
         return [_Request(s, 0 if s.tokens else s.rows or max(next(shares), 1)) for s in specs]
 
     share = max(recipe.samples * max_length // len(DEFAULT_MIX), 1)
-    specs = parse_specs(recipe.calibration or [f"{name}:{share}tokens" for name in DEFAULT_MIX])
+    texts = recipe.calibration or [f"{name}:{share}tokens" for name in DEFAULT_MIX]
+    specs = [] if eval_only else parse_specs(texts)
     if recipe.samples < (sharing := sum(not (spec.rows or spec.tokens) for spec in specs)):
         raise OptionError(
             f"--samples {recipe.samples} is too few for {sharing} sources to share. "
@@ -203,7 +218,11 @@ def _draw_pools(
         rows[request.spec.origin] += request.rows
         tokens[request.spec.origin] += request.spec.tokens or 0
     # One size for all, so that two copies of a source give one pool.
-    common = max(r.rows for r in calibration) + 2 * sum(r.rows for r in evaluation) + _SPARE_ROWS
+    common = (
+        max((r.rows for r in calibration), default=0)
+        + 2 * sum(r.rows for r in evaluation)
+        + _SPARE_ROWS
+    )
     # Every source is found before any is read, so that a misspelt one fails at once.
     sources = {origin: _find(origin) for origin in rows}
     pools = {}
@@ -230,7 +249,7 @@ def _hold_outs(recipe: Recipe, calibration: list[_Request]) -> list[_Request]:
     return [_Request(Spec(each.spec.origin), max(rows, 1)) for each, rows in pairs]
 
 
-def _spared(evaluation: _Request, calibration: _Request, candidates: Candidates) -> _Request:
+def _spared(evaluation: _Request, calibration: _Request, candidates: RowSupply) -> _Request:
     """What evaluation may take of rows that calibration draws on too."""
     rows = candidates.different()
     count = len(evaluation.take(rows))
@@ -246,7 +265,7 @@ def _spared(evaluation: _Request, calibration: _Request, candidates: Candidates)
     )
 
 
-def _corpus(parts: Sequence[tuple[Pool, list[Candidate]]], labels: dict[Origin, str]) -> Corpus:
+def _corpus(parts: Sequence[tuple[Pool, list[DrawnRow]]], labels: dict[Origin, str]) -> Corpus:
     uses = []
     names: Counter[str] = Counter()
     for pool, rows in parts:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,7 +14,9 @@ from reap_hub.streaming.batches import Batch, make_batches
 from reap_hub.streaming.runner import LayerwiseRunner
 
 SUMS = ("original_nll", "pruned_nll", "kl", "agreed", "original_misses", "pruned_misses")
-"""Per row, over its predicted tokens. A miss is a token that was not the model's first choice."""
+"""Per row, over its predicted tokens. A miss is a token that was not the model's first choice.
+After them comes one more column, which `first_miss` reads."""
+_LAST_POSITION = _MAX_VOCABULARY = 1 << 24
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 27}
 MIN_CHUNK_ROWS = 128
 """With fewer, reading the head's matrix takes longer than multiplying by it."""
@@ -26,6 +28,20 @@ class LoglikelihoodRequest:
 
     tokens: NDArray[np.int32]
     num_targets: int
+    scored: NDArray[np.bool_] | None = None
+    """Per token, whether it counts, if not all of the targets do."""
+
+    @classmethod
+    def of_row(cls, tokens: NDArray[np.int32], assistant: NDArray[np.bool_] | None) -> Self:
+        """In a conversation, only what the assistant wrote counts."""
+        has_reply = assistant is not None and assistant[1:].any()
+        return cls(tokens, len(tokens) - 1, assistant if has_reply else None)
+
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        """Those whose next token is a target."""
+        positions = np.arange(len(self.tokens) - 1)[-self.num_targets :]
+        return positions if self.scored is None else positions[self.scored[positions + 1]]
 
 
 @dataclass(frozen=True)
@@ -61,7 +77,7 @@ def score(
 ) -> torch.Tensor:
     """[pruned runner, request, SUMS]. The heads must be loaded. A runner may end early."""
     device = original.model.device.torch
-    sums = torch.zeros(len(pruned), num_requests, len(SUMS), dtype=torch.float64, device=device)
+    sums = torch.zeros(len(pruned), num_requests, len(SUMS) + 1, dtype=torch.float64, device=device)
     vocabulary = original.model.meta_model.model.config.get_text_config().vocab_size
     size = chunk_rows(device, vocabulary)
     streams = [runner.outputs() for runner in pruned]
@@ -86,8 +102,16 @@ def score(
                     favourite != targets,
                     choice != targets,
                 ]
-                sums[index].index_add_(0, numbers, torch.stack(terms, dim=1).double())
+                sums[index, :, :-1].index_add_(0, numbers, torch.stack(terms, dim=1).double())
+                misses = ((_LAST_POSITION - positions) * _MAX_VOCABULARY + choice) * terms[-1]
+                sums[index, :, -1].scatter_reduce_(0, numbers, misses.double(), "amax")
     return sums.cpu()
+
+
+def first_miss(sums: NDArray[np.float64]) -> tuple[int, int]:
+    """The index of the first token that the pruned model missed, and what it chose instead."""
+    remaining, choice = divmod(int(sums[-1]), _MAX_VOCABULARY)
+    return _LAST_POSITION - remaining + 1, choice
 
 
 def chunk_rows(device: torch.device, vocabulary: int) -> int:
@@ -98,7 +122,7 @@ def _places(eval_batch: EvalBatch) -> torch.Tensor:
     """[4, predicted tokens]: the request's number, the row, the position and the target."""
     places = [np.zeros((4, 0), np.int64)]
     for number, (row, request) in eval_batch.requests.items():
-        positions = np.arange(len(request.tokens) - 1)[-request.num_targets :]
+        positions = request.positions
         places.append(
             np.stack(np.broadcast_arrays(number, row, positions, request.tokens[positions + 1]))
         )

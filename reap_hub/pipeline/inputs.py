@@ -32,10 +32,11 @@ class PassInputs:
     """The same for every rank."""
 
     variants: list[VariantSpec]
-    """The written ones come first, in the order of the sizes."""
+    """Those of the recipe's criterion come first, in the order of the sizes."""
     calibration: Corpus | None
     anchors: tuple[NDArray[np.int32], ...]
     held_out: list[LoglikelihoodRequest]
+    """The rows of text, and then the short questions. Every variant is measured on them."""
     task_requests: list[LoglikelihoodRequest]
     estimate: MemoryEstimate
     room_for_snapshots: bool

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from reap_hub.architecture.layout import Layout
 from reap_hub.checkpoint.checkpoint import MAX_SMALL_BYTES, Checkpoint
@@ -56,13 +57,20 @@ class Output:
     @property
     def is_computed(self) -> bool:
         """By an earlier run, which then did not publish."""
-        return not self.unstaged_bytes and REPORT_FILE in self.destination.staged
+        if self.unstaged_bytes or REPORT_FILE not in self.destination.staged:
+            return False
+        evaluation = self._staged_report.evaluation
+        return evaluation is None or evaluation.answers is not None  # The gate needs them.
+
+    @cached_property
+    def _staged_report(self) -> Report:
+        return Report.from_json(self.destination.read(REPORT_FILE))
 
     def take_staged_results(self) -> None:
         """Only its results: what a report may name is for this run to say."""
-        staged = Report.from_json(self.destination.read(REPORT_FILE))
+        staged = self._staged_report
         names = [use.name for use in self.report.evaluation_data]
-        measured = ("layers", "tasks", "generation", "device", "versions")
+        measured = ("layers", "tasks", "generation", "explored", "device", "versions")
         results = {name: getattr(staged, name) for name in measured}
         results["evaluation"] = staged.evaluation and staged.evaluation.renamed(names)
         results["comparison"] = {c: each.renamed(names) for c, each in staged.comparison.items()}

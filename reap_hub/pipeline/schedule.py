@@ -28,7 +28,7 @@ def read_requests(
         runs = index >= num_finished and any(
             r.passes(group.part) for r in original.runners.values()
         )
-        if runs or (written and resume_state.unscored([group])):
+        if runs or (variants and resume_state.unscored([group])):
             requests.append(ReadRequest(group))
         elif written and group.name in resume_state.unwritten:
             layer = resume_state.statistics.get(group.name)

@@ -37,7 +37,8 @@ class Variant:
         if not (original.evaluation or original.recorder):
             return
         size = plan.sizes[spec.size]
-        meta_model = size.meta_model if spec.written else plan.model.pruned_meta_model(size.keep)
+        is_first = spec.selector.criterion == plan.criteria[0]
+        meta_model = size.meta_model if is_first else plan.model.pruned_meta_model(size.keep)
         self._model = StreamedModel(meta_model, plan.device)
         if original.recorder:
             runner = LayerwiseRunner(self._model, original.recorder.batches, offloader, "layer")

@@ -9,6 +9,7 @@ from pathlib import Path
 from reap_hub.card.metadata import inherited_metadata
 from reap_hub.in_memory import WITHHELD
 from reap_hub.paths import printable
+from reap_hub.planning.ancestry import first_ancestor
 from reap_hub.planning.pruning_plan import PrunedSpec, PruningPlan
 from reap_hub.planning.text import RunText
 from reap_hub.planning.workspace import Workspace
@@ -82,6 +83,7 @@ def _pinned(plan: PruningPlan, text: RunText, size: PrunedSpec) -> Recipe:
         keep=None if size.ratio else size.keep,
         task_path=[printable(Path(folder).resolve().name) for folder in text.recipe.task_path],
         chat_template=text.recipe.chat_template and printable(text.recipe.chat_template.name),
+        questions=text.recipe.questions and printable(text.recipe.questions.name),
         batch_tokens=plan.device.batch_tokens,
     )
 
@@ -106,6 +108,7 @@ def _describe_source(plan: PruningPlan, workspace: Workspace, text: RunText) -> 
         has_chat_template=text.has_chat_template,
         towers=model.towers,
         metadata=metadata,
+        ancestor=first_ancestor(checkpoint, model.routing.num_experts),
     )
 
 

@@ -3,9 +3,12 @@
 import dataclasses
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
+from reap_hub.architecture.config import Routing
 from reap_hub.architecture.engines import engine_limits
 from reap_hub.architecture.expert_list import ExpertList
 from reap_hub.architecture.layout import Kept
@@ -15,10 +18,12 @@ from reap_hub.checkpoint.checkpoint import Checkpoint
 from reap_hub.checkpoint.shards import Shard, default_shard_bytes, fill, name_shards
 from reap_hub.checkpoint.tensors import TensorInfo
 from reap_hub.errors import OptionError
-from reap_hub.recipe import DEFAULT_RATIO, Recipe
+from reap_hub.recipe import DEFAULT_RATIO, Criterion, Recipe
 from reap_hub.report.report import EngineLimit, ModelSize
 from reap_hub.streaming.device import Device
 from reap_hub.streaming.ranks import Ranks
+
+EXPLORED_RATIOS = (0.125, 0.25, 0.375, 0.5)
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,16 @@ class PrunedSpec:
 
 class PruningPlan:
     def __init__(
-        self, recipe: Recipe, checkpoint: Checkpoint, code: Callable[[], Path], ranks: Ranks
+        self,
+        recipe: Recipe,
+        checkpoint: Checkpoint,
+        code: Callable[[], Path],
+        ranks: Ranks,
+        *,
+        writes: bool = True,
     ) -> None:
-        """`code` gives a folder with the repo's Python files."""
+        """`code` gives a folder with the repo's Python files. Without `writes`, it explores."""
+        self.writes, self.criteria = writes, _criteria(recipe, writes)
         self.recipe, self.checkpoint, self.ranks = recipe, checkpoint, ranks
         device = Device.select(recipe.device, ranks.local_rank)
         self.device = dataclasses.replace(
@@ -49,15 +61,7 @@ class PruningPlan:
             code=code if recipe.trust_remote_code else None,
             compute_dtype=device.compute_dtype,
         )
-        counts: dict[int, float | None] = {}
-        if recipe.keep:
-            counts[model.routing.check_count(recipe.keep)] = None
-        for ratio in () if recipe.keep else recipe.ratio or (DEFAULT_RATIO,):
-            if (keep := model.routing.count_for_ratio(ratio)) in counts:
-                raise OptionError(
-                    f"--ratio {counts[keep]:g} and {ratio:g} both keep {keep} experts. Give one."
-                )
-            counts[keep] = ratio
+        counts = _counts(recipe, model.routing, writes)
         self.layout = model.layout
         groups = list(enumerate(self.layout.groups, 1))[1:]
         layers = [(g.name, n) for n, g in groups if g.part not in (None, HEAD) and not g.mtp]
@@ -106,6 +110,33 @@ class PruningPlan:
             tuple(notes),
             engine_limits(model.model_type, routing, keep),
         )
+
+
+def _criteria(recipe: Recipe, writes: bool) -> tuple[Criterion, ...]:
+    """The recipe's own comes first."""
+    others: tuple[Criterion, ...] = get_args(Criterion) if recipe.compare else ()
+    if not writes and "criterion" not in recipe.model_fields_set:
+        others += ("energy",)
+    return tuple(dict.fromkeys((recipe.criterion, *others)))
+
+
+def _counts(recipe: Recipe, routing: Routing, writes: bool) -> dict[int, float | None]:
+    """Each number of experts to keep, with the ratio that asked for it."""
+    counts: dict[int, float | None] = {}
+    if not (writes or recipe.keep or recipe.ratio):
+        for share in EXPLORED_RATIOS:
+            with suppress(OptionError):  # Not every model allows every size.
+                counts[routing.count_for_ratio(share)] = None
+        if counts:
+            return counts
+    asked: list[tuple[int, float | None]] = [(routing.check_count(n), None) for n in recipe.keeps]
+    ratios = () if asked else recipe.ratio or (DEFAULT_RATIO,)
+    for keep, ratio in [*asked, *((routing.count_for_ratio(r), r) for r in ratios)]:
+        if keep in counts:
+            both = f"--ratio {counts[keep]:g} and {ratio:g}" if ratio else "Two values of --keep"
+            raise OptionError(f"{both} both keep {keep} experts. Give one.")
+        counts[keep] = ratio
+    return counts
 
 
 def _refuse_unrepairable(model: MoeModel) -> None:

@@ -4,7 +4,6 @@ import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
 
 import platformdirs
 import psutil
@@ -20,7 +19,7 @@ from reap_hub.evaluation.scoring import chunk_rows
 from reap_hub.paths import user_path
 from reap_hub.planning.pruning_plan import PruningPlan
 from reap_hub.pruning.recording import MAX_TOKENS as REPAIR_TOKENS
-from reap_hub.recipe import Criterion, Recipe
+from reap_hub.recipe import Recipe
 
 LIBRARY_BYTES = {"cpu": 520_000_000, "cuda": 2_000_000_000}
 """Python with torch, transformers and a tokenizer."""
@@ -64,7 +63,7 @@ def estimate(plan: PruningPlan, calibration_tokens: int, eval_tokens: int) -> Me
     config, itemsize = plan.text_config, plan.model.dtype.itemsize
     streams = getattr(config, "hc_mult", None) or getattr(config, "hc_count", None) or 1
     state_bytes = config.hidden_size * itemsize * streams
-    num_pruned = len(plan.sizes) * (len(get_args(Criterion)) if recipe.compare else 1)
+    num_pruned = len(plan.sizes) * len(plan.criteria)
     tokens = calibration_tokens + eval_tokens * (1 + num_pruned)
     if recipe.repair:
         # Its runners, and a record of one layer: six states per token, one of them in float32.

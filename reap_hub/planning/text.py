@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from reap_hub.data.anchors import anchor_rows
 from reap_hub.data.corpus import Corpus, fingerprint
+from reap_hub.data.encode import Encoder
 from reap_hub.data.load import load_data
 from reap_hub.data.spec import PRIVATE_LABEL
 from reap_hub.data.summary import summary_table
 from reap_hub.errors import DataError, ModelError
+from reap_hub.evaluation.answers import AnswerCheck
 from reap_hub.evaluation.scoring import LoglikelihoodRequest
 from reap_hub.in_memory import WITHHELD
 from reap_hub.planning.pruning_plan import PruningPlan
@@ -42,6 +44,7 @@ class RunText:
     calibration: Corpus | None = None
     evaluation: Corpus | None = None
     tasks: "TaskSuite | None" = None
+    answer_check: AnswerCheck | None = None
     measured: dict[str, LayerReport] = field(default_factory=dict)
     has_chat_template: bool = False
     anchors: tuple[NDArray[np.int32], ...] = ()
@@ -54,7 +57,8 @@ class RunText:
     @property
     def held_out(self) -> list[LoglikelihoodRequest]:
         rows = self.evaluation.rows if self.evaluation else ()
-        return [LoglikelihoodRequest(row.tokens, len(row.tokens) - 1) for row in rows]
+        requests = [LoglikelihoodRequest.of_row(row.tokens, row.assistant) for row in rows]
+        return requests + (self.answer_check.requests if self.answer_check else [])
 
     @property
     def task_requests(self) -> list[LoglikelihoodRequest]:
@@ -63,7 +67,10 @@ class RunText:
     @property
     def digest(self) -> str:
         parts = [corpus.digest.encode() for corpus in (self.calibration, self.evaluation) if corpus]
-        parts += [b"%d %b" % (q.num_targets, q.tokens.tobytes()) for q in self.task_requests]
+        requests = self.task_requests + (
+            self.answer_check.own_requests if self.answer_check else []
+        )
+        parts += [b"%d %b" % (q.num_targets, q.tokens.tobytes()) for q in requests]
         parts += [
             layer.model_dump_json(include={"statistics"}).encode()
             for layer in self.measured.values()
@@ -91,7 +98,11 @@ def load_text(plan: PruningPlan, workspace: Workspace, earlier: EarlierScores | 
             seed=recipe.seed,
         )
         text = replace(text, tasks=tasks)
-    return _with_data(plan, text, recipe, tokenizer) if reads_data else text
+    if not recipe.no_eval:
+        encoder = Encoder(tokenizer, plan.context_length, recipe.chat_template)
+        text = replace(text, answer_check=AnswerCheck(encoder, recipe.questions))
+    eval_only = bool(earlier and earlier.eval_only)
+    return _with_data(plan, text, recipe, tokenizer, eval_only) if reads_data else text
 
 
 def _from_scores(
@@ -114,21 +125,27 @@ def _from_scores(
     )
 
 
-def _with_data(plan: PruningPlan, text: RunText, recipe: Recipe, tokenizer: Any) -> RunText:
+def _with_data(
+    plan: PruningPlan, text: RunText, recipe: Recipe, tokenizer: Any, eval_only: bool
+) -> RunText:
     try:
-        data = load_data(recipe, tokenizer, recipe.max_length, set(text.fingerprints))
+        data = load_data(
+            recipe, tokenizer, recipe.max_length, set(text.fingerprints), eval_only=eval_only
+        )
     except DataError as error:
-        if not text.measured:
+        if eval_only or not text.measured:
             raise
         raise DataError(
             f"{error} With --scores, the report's calibration data is read again, and rows that it "
-            "calibrated on cannot be evaluated on."
+            "calibrated on cannot be evaluated on. With --eval-data, it is not needed."
         ) from None
     logger.info("%s", summary_table(data, calibration=recipe.repair or not text.measured))
     _check_vocabulary(plan, filter(None, (data.calibration, data.evaluation)))
     text = replace(
         text,
-        recipe=recipe.replace(calibration=data.calibration_specs, eval_data=data.eval_specs),
+        recipe=recipe.replace(
+            calibration=data.calibration_specs or recipe.calibration, eval_data=data.eval_specs
+        ),
         sources=_labelled(text.sources, data.labels),
         evaluation=data.evaluation,
         withheld=text.withheld | data.withheld_specs,

@@ -24,9 +24,9 @@ from reap_hub.publishing.manifest import (
     dump_manifest,
     load_manifest,
 )
-from reap_hub.publishing.overwrite import old_model, refuse_to_replace
+from reap_hub.publishing.overwrite import holds_weights, old_model, refuse_to_replace
 from reap_hub.publishing.swap import STAGING_FOLDER, Swap, staged_files
-from reap_hub.report.report import RUN_FILES
+from reap_hub.report.report import CHART_FILE, RUN_FILES
 
 
 class FolderDestination(Destination):
@@ -170,7 +170,7 @@ class FolderDestination(Destination):
                 "pass --overwrite, which replaces a model there and leaves other files alone."
             )
         old = set()
-        if any(entry.endswith((".safetensors", ".bin")) for entry in entries):
+        if any(entry.endswith((".safetensors", ".bin", CHART_FILE)) for entry in entries):
             old = old_model(
                 FolderSource(self.folder).files, lambda n: (self.folder / n).read_bytes()
             )
@@ -181,7 +181,7 @@ class FolderDestination(Destination):
                 name
                 for name in in_the_way
                 if not (self.folder / name).is_file()
-                or ((name in self._copied or not old) and not is_same(name))
+                or ((name in self._copied or not holds_weights(old)) and not is_same(name))
             ),
         )
         inputs = {path.resolve() for path in self._inputs}

@@ -15,7 +15,7 @@ from reap_hub.publishing import disk
 from reap_hub.publishing.branch import PendingFile, StagingBranch
 from reap_hub.publishing.destination import Destination, Publication
 from reap_hub.publishing.history import refuse_foreign_history
-from reap_hub.publishing.overwrite import old_model, refuse_to_replace
+from reap_hub.publishing.overwrite import holds_weights, old_model, refuse_to_replace
 from reap_hub.publishing.repo import MAIN, HubRepo, Tree, operations_between, staging_branch
 from reap_hub.publishing.review import Proposal, close_superseded, propose
 from reap_hub.report.report import CARD_FILE, RUN_FILES
@@ -236,7 +236,7 @@ class HubDestination(Destination):
         files = self._repo.tree(commit)
         old = old_model(files, lambda name: self._repo.read(name, commit))
         others = files.keys() - old - {CARD_FILE}
-        guarded = (name for name in arriving if name in self._copied or not old)
+        guarded = (name for name in arriving if name in self._copied or not holds_weights(old))
         refuse_to_replace(self.name, (n for n in guarded if n in others and not is_same(n)))
         return {name: files[name] for name in others if name not in arriving}
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from reap_hub.checkpoint.model_files import model_files
 from reap_hub.errors import TargetError
-from reap_hub.report.report import RUN_FILES
+from reap_hub.report.report import CHART_FILE, REPORT_FILE, RUN_FILES
 
 _WEIGHTS = re.compile(
     r"(model(-\d+(-of-\d+)?)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
@@ -15,12 +15,16 @@ _WEIGHTS = re.compile(
 def old_model(names: Collection[str], read: Callable[[str], bytes]) -> set[str]:
     """Without weights beside them, a README.md or a config.json could be anything's."""
     weights = set(filter(_WEIGHTS.fullmatch, names))
-    if not weights:
-        return set()
+    if not weights:  # But these two together are what `explore` leaves.
+        return {REPORT_FILE, CHART_FILE} if {REPORT_FILE, CHART_FILE} <= set(names) else set()
     results = {name for name in names if name in RUN_FILES or name.startswith(".eval_results/")}
     # Weights under another name, such as model-backup.safetensors, are someone's own copy.
     others = {n for n in model_files(names, read) if "/" in n or ".safetensors" not in n}
     return weights | results | others
+
+
+def holds_weights(names: Iterable[str]) -> bool:
+    return any(map(_WEIGHTS.fullmatch, names))
 
 
 def refuse_to_replace(target: str, names: Iterable[str]) -> None:

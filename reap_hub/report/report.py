@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final, Literal, Self
 from pydantic import AfterValidator, Field, ValidationError
 
 from reap_hub.errors import ModelError
-from reap_hub.recipe import Recipe
+from reap_hub.recipe import Criterion, Recipe
 from reap_hub.record import Record
 from reap_hub.report.data import DataUse
 from reap_hub.report.layers import LayerReport
@@ -16,17 +16,29 @@ CARD_FILE = "README.md"
 REPORT_FILE = "reap_report.json"
 RECIPE_FILE = "reap_recipe.yaml"
 CHART_FILE = "reap_chart.png"
-RUN_FILES = (CARD_FILE, CHART_FILE, REPORT_FILE, RECIPE_FILE)
+SCORES_CHART_FILE = "reap_scores.png"
+RUN_FILES = (CARD_FILE, CHART_FILE, SCORES_CHART_FILE, REPORT_FILE, RECIPE_FILE)
 """What a run says of itself. Those of a source that was pruned before are never copied."""
 PRIVATE_SOURCE = "a private model"
 FORMAT_VERSION: Final = 1
 
 
-class SourceModel(Record):
+class NamedModel(Record):
     name: str
     """A Hub id, a folder's base name, or `PRIVATE_SOURCE`."""
     commit: str | None
     """None for a folder."""
+
+    @property
+    def hub_id(self) -> str | None:
+        return self.name if self.commit and self.name != PRIVATE_SOURCE else None
+
+
+class Ancestor(NamedModel):
+    experts: int
+
+
+class SourceModel(NamedModel):
     fingerprint: str | None = None
     """Stands in for a folder's commit: a hash of its config and its tensors."""
     model_type: str
@@ -39,10 +51,8 @@ class SourceModel(Record):
     """Vision and audio parts. They are copied, and neither calibrated nor measured."""
     metadata: dict[str, Any]
     """The metadata of the source's card that carries over: licence, terms, language and task."""
-
-    @property
-    def hub_id(self) -> str | None:
-        return self.name if self.commit and self.name != PRIVATE_SOURCE else None
+    ancestor: Ancestor | None = None
+    """The unpruned model, if the source was pruned before."""
 
 
 class ModelSize(Record):
@@ -68,6 +78,14 @@ class Sibling(Record):
     target: str
     size: ModelSize
     evaluation: Evaluation | None = None
+
+
+class Candidate(Record):
+    """One size and criterion that was measured."""
+
+    criterion: Criterion
+    size: ModelSize
+    evaluation: Evaluation
 
 
 class Report(Record):
@@ -101,6 +119,12 @@ class Report(Record):
     comparison: dict[str, Evaluation] = Field(default_factory=dict)
     """What each other criterion would have given at this size."""
     siblings: tuple[Sibling, ...] = ()
+    explored: tuple[Candidate, ...] = ()
+    """All that `explore` measured. The rest of its report describes the first of them."""
+
+    def __repr__(self) -> str:
+        counts = f"{self.pruned.experts} of {self.original.experts} experts"
+        return f"<Report of {self.target}: {self.source.name}, {counts}>"
 
     def to_json(self) -> bytes:
         content = self.model_dump(mode="json") | {"recipe": self.recipe.portable()}

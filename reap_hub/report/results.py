@@ -1,5 +1,7 @@
 """How the pruned model compares with the original."""
 
+import math
+
 from pydantic import Field
 
 from reap_hub.record import Record
@@ -29,19 +31,56 @@ class Quality(Record):
         return 100 * (self.pruned_perplexity / self.original_perplexity - 1)
 
 
+class KindScore(Record):
+    kind: str
+    asked: int
+    answered: int
+    """By the original."""
+    kept: int
+    """Of those, by the pruned model."""
+
+
+class ChangedAnswer(Record):
+    prompt: str
+    original: str
+    pruned: str
+    """Up to the first token that differs."""
+
+
+class Answers(Record):
+    """Short questions, as greedy decoding would answer them."""
+
+    kinds: tuple[KindScore, ...]
+    changed: tuple[ChangedAnswer, ...]
+    """A few, spread evenly over the built-in questions that were lost."""
+
+    @property
+    def answered(self) -> int:
+        return sum(kind.answered for kind in self.kinds)
+
+    @property
+    def kept(self) -> int:
+        return sum(kind.kept for kind in self.kinds)
+
+
 class Evaluation(Record):
     overall: Quality
     sources: tuple[Quality, ...]
+    answers: Answers | None = None
+    vocabulary: int | None = None
+    """The perplexity of guessing."""
+    conversations: int = 0
+    """Rows in which only the assistant's tokens count."""
 
     @property
     def worst(self) -> Quality:
         """The source whose perplexity rose most. The overall rise is never larger."""
-        return max(self.sources, key=lambda source: source.increase)
+        return max(self.sources, key=lambda source: (math.isnan(source.increase), source.increase))
 
     def renamed(self, names: list[str]) -> "Evaluation":
         pairs = zip(self.sources, names, strict=True)
         sources = tuple(source.model_copy(update={"name": name}) for source, name in pairs)
-        return Evaluation(overall=self.overall, sources=sources)
+        return self.model_copy(update={"sources": sources})
 
 
 class TaskResult(Record):
@@ -58,10 +97,14 @@ class TaskResult(Record):
     """Solved examples in each prompt."""
     imported: bool = False
     """Whether the figures come from result files, and not from this run."""
+    is_share: bool | None = None
+    """As the user stated, for a result that is not the harness's."""
 
     @property
     def is_accuracy(self) -> bool:
         """Whether the metric is a share of right answers."""
+        if self.is_share is not None:
+            return self.is_share
         return self.metric.startswith(_ACCURACIES) and max(self.original, self.pruned) <= 1
 
     @property

@@ -30,7 +30,7 @@ def quality(name, increase):
         original_perplexity=100,
         pruned_perplexity=100 + increase,
         increase_interval=(increase - 1, increase + 1),
-        kl_divergence=0.125,
+        kl_divergence=0.025,
         top1_agreement=0.875,
     )
 

@@ -3,7 +3,7 @@ import pytest
 from reap_hub.card import formatting
 from reap_hub.card.naming import suggest_name
 from reap_hub.card.table import comparison_rows, size_rows, task_table
-from reap_hub.card.verdict import grade, verdict
+from reap_hub.card.verdict import verdict
 from tests.card.reports import ORIGINAL, PRUNED, evaluation, report, task
 
 
@@ -33,26 +33,10 @@ def test_only_accuracies_have_a_recovery():
     assert zero[-1] == ""
 
 
-@pytest.mark.parametrize(
-    ("increase", "expected"),
-    [
-        (-3, "preserved"),
-        (4.9, "preserved"),
-        (5, "slightly degraded"),
-        (9.9, "slightly degraded"),
-        (10, "significantly degraded"),
-    ],
-)
-def test_verdict_thresholds(increase, expected):
-    assert grade(increase) == expected
-    line = verdict(report(evaluation=evaluation(increase, code=increase)))
-    assert line.startswith(f"Quality is {expected} on the one held-out source, code")
-
-
 def test_a_lost_language_shows_in_a_good_verdict():
     assert verdict(report(evaluation=evaluation(3, code=1, korean=80))) == (
-        "Quality is preserved overall: perplexity +3.0% on held-out text. "
-        "The worst source is korean, at +80.0%, which is significantly degraded."
+        "Quality is preserved overall: perplexity +3.0% and KL divergence 0.025. "
+        "The worst source is korean, at +80.0% and KL 0.025, which is significantly degraded."
     )
 
 

@@ -234,7 +234,7 @@ def test_extreme_results_render_and_survive_the_report_file(perplexity):
     result = report(evaluation=evaluation(1).model_copy(update={"overall": odd, "sources": (odd,)}))
     files = render_card(result)
     assert files == render_card(Report.from_json(result.to_json()))
-    assert (b"Quality is preserved" in files["README.md"]) == (perplexity == 50)
+    assert (b"**Quality is preserved" in files["README.md"]) == (perplexity == 50)
     json.dumps(ModelCard(files["README.md"].decode()).data.to_dict(), allow_nan=False)
 
 
@@ -243,7 +243,7 @@ def test_the_chart_marks_the_removed_expert_and_labels_any_script():
     with warnings.catch_warnings(action="error"):
         files = render_card(korean)
     assert "Source 1 is 한국어." in files["README.md"].decode()
-    picture = Image.open(io.BytesIO(files["reap_chart.png"]))
+    picture = Image.open(io.BytesIO(files["reap_scores.png"]))
     y = picture.height - chart.MARGIN - 30 - 18
     cells = [picture.getpixel((200 + expert * 360, y)) for expert in range(4)]
     assert cells[1] == ImageColor.getrgb(chart.REMOVED)

@@ -10,7 +10,6 @@ import pytest
 
 import reap_hub
 from reap_hub import Recipe, cli
-from reap_hub.errors import TargetError
 from reap_hub.recipe import flag
 from tests import oracle
 
@@ -33,7 +32,9 @@ def test_prune_logs_progress_and_ends_with_the_table(mixtral, tmp_path, capsys):
     options = ["--calibration=sample:20", "--max-length=64", "--ratio=50%", f"--outputs={extra}"]
     assert cli.run(["prune", str(mixtral), str(out), *options]) == 0
     printed = capsys.readouterr()
-    assert re.search(r"^\[0:00:\d\d\] model.layers.2 \d+%, 0:00:\d\d left$", printed.err, re.M)
+    assert re.search(
+        r"^\[0:00:\d\d\] model.layers.2 \d+%, [\d,]+ tokens/s, 0:00:\d\d left$", printed.err, re.M
+    )
     assert re.search(r"Experts per layer +16 +8 +-50.0%", printed.out)
     assert printed.out.splitlines()[-1] == str(out)
     assert (extra / "README.md").read_bytes() == (out / "README.md").read_bytes()
@@ -105,11 +106,9 @@ def test_card_adds_results_and_spares_edits(mixtral, tmp_path, texts):
     card = (out / "README.md").read_text()
     assert "80.0%" in card
 
-    for edited in (card.replace("## Limits", "## My limits"), card + "My note\n"):
-        (out / "README.md").write_text(edited)
-        with pytest.raises(TargetError, match="edited by hand"):
-            reap_hub.update_card(out)
-        assert (out / "README.md").read_text() == edited
+    (out / "README.md").write_text(card + "My note\n")
+    reap_hub.update_card(out)
+    assert (out / "README.md").read_text() == card + "My note\n"
     reap_hub.update_card(out, overwrite=True)
     assert (out / "README.md").read_text() == card
 
@@ -117,3 +116,22 @@ def test_card_adds_results_and_spares_edits(mixtral, tmp_path, texts):
 def test_every_option_is_documented():
     manual = (ROOT / "docs/commands.md").read_text()
     assert [name for name in Recipe.model_fields if f"`{flag(name)}" not in manual] == ["source"]
+
+
+@pytest.mark.parametrize(
+    ("command", "absent"),
+    [
+        ("push", None),
+        ("prune", "--public"),
+        ("explore", "--tasks"),
+        ("plan", "--overwrite"),
+        ("data", "--ratio"),
+    ],
+)
+def test_help_groups_the_options_that_a_command_uses(command, absent, capsys):
+    assert cli.run([command, "--help"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"(?m)^Calibration:\n +--calibration", printed)
+    offered = set(re.findall(r"(?m)^  (--[\w-]+)", printed))
+    assert absent not in offered
+    assert absent or offered >= set(map(flag, Recipe.model_fields)) - {"--source"}

@@ -10,6 +10,9 @@ from reap_hub import Recipe, cli
 from reap_hub.errors import QualityError
 from tests import oracle, zoo
 
+pytestmark = pytest.mark.checks_original
+NO_LIMITS = {"max_perplexity_increase": 1e300, "max_kl": 1e300}
+
 
 @pytest.fixture(scope="module")
 def fragile(tmp_path_factory):
@@ -34,7 +37,7 @@ def recipe(hub, fragile, texts):
     return Recipe(keep=4, calibration=texts["calibration"], eval_data=fragile[1])
 
 
-@pytest.mark.parametrize("remedy", [{"max_perplexity_increase": 1e300}, {"skip_gate": True}])
+@pytest.mark.parametrize("remedy", [NO_LIMITS, {"skip_gate": True}])
 def test_the_gate_holds_back_until_it_is_lifted(remedy, hub, recipe, monkeypatch):
     recipe = recipe.replace(public=True)
     with pytest.raises(QualityError, match=r"rose by .* on own.jsonl.*--skip-gate") as held:
@@ -76,7 +79,7 @@ def test_publish_follows_the_last_runs_limit(hub, recipe):
     recipe = recipe.replace(review=True, skip_gate=True)
     for limits, code in (((1e300, 100), 8), ((1e300,), 0)):
         for limit in limits:
-            changed = recipe.replace(max_perplexity_increase=limit)
+            changed = recipe.replace(max_perplexity_increase=limit, max_kl=1e300)
             commit = reap_hub.push("acme/moe", "me/small", changed).commit
         assert cli.run(["publish", "me/small", "--pr=1", f"--commit={commit}"]) == code
 
@@ -89,3 +92,17 @@ def test_a_pull_request_without_a_mark_is_judged_by_its_title(hub, recipe):
     commit["message"] = commit["message"].replace("Reap-Gate: failed\n", "")
     with pytest.raises(QualityError, match="--skip-gate"):
         reap_hub.publish_reviewed("me/small", pull_request=1, commit=result.commit)
+
+
+@pytest.mark.parametrize("factor", [0, 1e4], ids=["zeroed head", "beyond a float's range"])
+def test_an_original_that_predicts_nothing_is_held_back(factor, hub, mixtral, texts, capsys):
+    weights = oracle.tensors(mixtral)
+    oracle.save(mixtral, weights | {"lm_head.weight": factor * weights["lm_head.weight"]})
+    words = ["push", str(mixtral), "me/out", f"--calibration={texts['calibration']}", "--keep=2"]
+    assert cli.run(words) == 8
+    printed = "".join(capsys.readouterr())
+    assert "no verdict" in printed and "preserved" not in printed
+    assert ("not finite" in printed) == bool(factor), "no figure is clipped into looking equal"
+    assert "config.json" not in hub.files("me/out")
+    assert cli.run([*words, "--skip-gate"]) == 0
+    assert b"no verdict" in hub.files("me/out")["README.md"]

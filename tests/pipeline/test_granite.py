@@ -7,8 +7,11 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 import reap_hub
+from reap_hub.data.encode import Encoder
+from reap_hub.evaluation.answers import AnswerCheck
 from tests import oracle
 from tests.evaluation import local_tasks
+from tests.evaluation.test_answers import greedy_misses
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HELD_OUT = [
@@ -26,9 +29,11 @@ HELD_OUT = [
 
 
 @pytest.mark.download
+@pytest.mark.checks_original
 def test_granite(tmp_path, monkeypatch):
     # In bfloat16, rounding would flip routers and close answers on either side.
     monkeypatch.setattr("reap_hub.streaming.device._has_bfloat16", lambda: False)
+    monkeypatch.setattr("reap_hub.evaluation.answers.MAX_TOKENS", 500)
     (data := tmp_path / "eval.jsonl").write_text(
         "\n".join(json.dumps({"text": t}) for t in HELD_OUT)
     )
@@ -56,5 +61,11 @@ def test_granite(tmp_path, monkeypatch):
     assert "five" in tokenizer.decode(
         pruned.generate(**prompt, max_new_tokens=4, do_sample=False)[0]
     )
+    requests = AnswerCheck(Encoder(tokenizer, 4096, None), None).requests
+    answered = [request for request in requests if greedy_misses(original, request) is None]
+    kept = [request for request in answered if greedy_misses(pruned, request) is None]
+    found = report.evaluation.answers
+    assert (found.answered, found.kept) == (len(answered), len(kept))
+    assert len(answered) > len(requests) / 2
     del original, pruned
     local_tasks.assert_equal_to_the_harness(report, source, out, tasks)

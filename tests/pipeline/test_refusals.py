@@ -40,6 +40,7 @@ def refused(mixtral, tmp_path, texts, capsys, monkeypatch):
         ("--ratio nan", "between 0 and 1"),
         ("--ratio half", "--ratio half"),
         ("--ratio 0.25,0.26", "need {ratio}"),
+        ("--keep 8,x", "--keep 8,x: give numbers"),
         ("--keep 16", "Use --keep 15"),
         ("--keep 8 --ratio 0.5", "exclude each other"),
         ("--samples -1", "--samples -1"),

@@ -41,7 +41,7 @@ def test_scores_notice_one_changed_value(run):
 @pytest.mark.parametrize("on_hub", [False, True])
 @pytest.mark.parametrize("at", ["model.layers.3", "publishing"])
 def test_resuming_notices_changed_weights(on_hub, at, texts, save_at_every_layer):
-    command, recipe = reap_hub.push if on_hub else reap_hub.prune, Recipe(**texts)
+    command, recipe = reap_hub.push if on_hub else reap_hub.prune, Recipe(max_kl=9, **texts)
     cut_off(command, "src", "me/out", recipe.replace(max_shard_size="300KB"), at=at)
     change_in_place("src", lambda _, tensor: tensor * (1 + torch.rand(tensor.shape)))
     report = command("src", "me/out", recipe.replace(max_shard_size="300KB")).report
