@@ -153,7 +153,7 @@ class StreamedModel:
         run_layer = part.module.forward
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            paused, hidden = PausedForward.current(), (*args, *kwargs.values())[0]
+            paused, hidden = PausedForward.current(), _hidden_argument(args, kwargs)
             output = paused.run_layer(part.name, partial(run_layer, *args, **kwargs), hidden)
             if is_last and self.meta_model.mtp:
                 paused.last_output = output
@@ -204,6 +204,12 @@ class StreamedModel:
             values |= {} if inputs is None else {"input_gates": inputs}
             paused.hook.record(paused.real, values)
         return mixed
+
+
+def _hidden_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Some code passes positions first, and those may be shared between batches."""
+    values = (kwargs.get("hidden_states"), *args, *kwargs.values())
+    return next((v for v in values if isinstance(v, Tensor) and v.is_floating_point()), None)
 
 
 def _without_padding(gates: Tensor) -> Tensor:

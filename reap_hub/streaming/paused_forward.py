@@ -72,13 +72,13 @@ class PausedForward(greenlet):
         finally:
             self.observe = self.hook = None
 
-    def wait_for(self, part: str, hidden: Tensor) -> None:
-        self.waiting_for, self.hidden = part, hidden.untyped_storage()
+    def wait_for(self, part: str, hidden: Tensor | None) -> None:
+        self.waiting_for, self.hidden = part, None if hidden is None else hidden.untyped_storage()
         assert self.parent is not None
         self.parent.switch()
         self.hidden = None
 
-    def run_layer(self, name: str, run: Callable[[], Any], hidden: Tensor) -> Any:
+    def run_layer(self, name: str, run: Callable[[], Any], hidden: Tensor | None) -> Any:
         if name in self._skipped:
             return tree_map_only(Tensor, lambda t: _blank(t, self.real.device), self.outline)
         while True:

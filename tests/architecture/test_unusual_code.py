@@ -18,7 +18,7 @@ from tests.pipeline.test_resume import assert_same, cut_off
 
 LOOP = "        for layer in self.layers:\n            (hidden,) = layer(hidden)\n"
 INIT = "        self.embed = nn.Embedding(config.vocab_size, config.hidden_size)\n"
-WAVES = "torch.arange(64.0 * 32).sin().view(64, 32)"
+WAVES = "torch.arange(256.0 * 32).sin().view(256, 32)"
 
 
 @pytest.fixture
@@ -72,8 +72,19 @@ def recipe(texts):
             "        self.scale = torch.ones(32) / 2\n",
             "loop": "        hidden = hidden + self.scale * self.table[: hidden.shape[1]]\n" + LOOP,
         },
+        {
+            "top": "\nPLACES, plain = torch.arange(999), Layer.forward\n"
+            "Layer.forward = lambda s, places, h: plain(s, h + places[: h.shape[1], None] % 2)\n",
+            "loop": LOOP.replace("(hidden)", "(PLACES, hidden)"),
+        },
     ],
-    ids=["function cache", "module's dict", "write through data", "tables made in __init__"],
+    ids=[
+        "function cache",
+        "module's dict",
+        "write through data",
+        "tables made in __init__",
+        "positions first",
+    ],
 )
 def test_the_result_is_the_whole_models(lines, changed, toy, recipe, tmp_path):  # noqa: F811
     model = changed(**lines)
