@@ -41,7 +41,8 @@ def greedy_misses(model, request):
     """None if greedy decoding writes the targets, and otherwise what it writes."""
     tokens, count = torch.tensor(request.tokens).long(), request.num_targets
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
-    written = model.generate(tokens[None, :-count], **options)[0]
+    given = tokens[None, :-count]  # Without a mask, an end of turn would be taken for padding.
+    written = model.generate(given, attention_mask=torch.ones_like(given), **options)[0]
     return None if torch.equal(written, tokens) else written
 
 
