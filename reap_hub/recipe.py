@@ -325,15 +325,13 @@ class Recipe(Record):
 
 FOR_THE_HUB = ("review", "public", "skip_gate")
 FOR_A_WRITTEN_MODEL = (
-    *(
-        "no_eval",
-        "tasks",
-        "task_limit",
-        "task_path",
-        "benchmark",
-        "max_shard_size",
-        "card_template",
-    ),
+    "no_eval",
+    "tasks",
+    "task_limit",
+    "task_path",
+    "benchmark",
+    "max_shard_size",
+    "card_template",
 )
 GATE_LIMITS = ("max_perplexity_increase", "max_kl", "min_answers_kept")
 NEED_EVALUATION = (*GATE_LIMITS, "skip_gate", "eval_samples", "questions")

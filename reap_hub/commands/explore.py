@@ -15,14 +15,14 @@ from reap_hub.pipeline.resume_state import ResumeState
 from reap_hub.planning.initial_report import initial_report, run_key
 from reap_hub.progress import Progress
 from reap_hub.publishing.folder import FolderDestination
-from reap_hub.recipe import Recipe, flag
+from reap_hub.recipe import GATE_LIMITS, Recipe, flag
 from reap_hub.report.grading import gate_failures
 from reap_hub.report.report import CHART_FILE, REPORT_FILE, Candidate, Report
 from reap_hub.result import Choice, Exploration
 
 _REPEATED = (
     *("calibration", "eval_data", "chat_template", "questions", "balance", "repair"),
-    *("max_perplexity_increase", "max_kl", "min_answers_kept", "trust_remote_code", "include"),
+    *(*GATE_LIMITS, "trust_remote_code", "include"),
 )
 """What `--scores` does not take from the report, or takes only by base name."""
 

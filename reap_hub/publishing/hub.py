@@ -133,7 +133,9 @@ class HubDestination(Destination):
         self.flush()
         repo, staged = self._repo, self._branch.head
         tree, base = self._branch.checked_tree(sizes), repo.tree(self._base)
-        staying = self._staying(self._base, sizes, lambda n: base[n].blob_id == tree[n].blob_id)
+        staying = self._staying(
+            self._base, base, sizes, lambda n: base[n].blob_id == tree[n].blob_id
+        )
         # Hours have passed since `open`, and the repo's settings and history may have changed.
         repo.gate(info := repo.check_access(public=self._public), self._gated)
         if self._review:
@@ -223,17 +225,18 @@ class HubDestination(Destination):
             )
         files = repo.tree(info.sha)
         arriving = [*self._copied, *RUN_FILES]
-        self._staying(info.sha, arriving, lambda name: files[name].size == self._copied.get(name))
+        self._staying(
+            info.sha, files, arriving, lambda name: files[name].size == self._copied.get(name)
+        )
         if self._public and info.private:
             refuse_foreign_history(repo, self._copied)
         repo.gate(info, self._gated)
         return info.sha
 
     def _staying(
-        self, commit: str, arriving: Collection[str], is_same: Callable[[str], bool]
+        self, commit: str, files: Tree, arriving: Collection[str], is_same: Callable[[str], bool]
     ) -> Tree:
         """The files of main that are no model's. `is_same` tells if one equals its successor."""
-        files = self._repo.tree(commit)
         old = old_model(files, lambda name: self._repo.read(name, commit))
         others = files.keys() - old - {CARD_FILE}
         guarded = (name for name in arriving if name in self._copied or not holds_weights(old))
