@@ -20,13 +20,12 @@ from reap_hub.checkpoint.memory import as_bytes, memory_of
 from reap_hub.checkpoint.model_files import model_files
 from reap_hub.checkpoint.reader import Tensors, read_tensors
 from reap_hub.checkpoint.shards import fill
-from reap_hub.checkpoint.side_files import sort_side_files
 from reap_hub.checkpoint.source import COPY_BYTES, Source
 from reap_hub.checkpoint.stored_report import read_report
 from reap_hub.checkpoint.tensors import StoredTensor, TensorInfo
 from reap_hub.errors import ModelError, OptionError, VerificationError
 from reap_hub.paths import user_path
-from reap_hub.planning.workspace import open_workspace
+from reap_hub.planning.workspace import Workspace, open_workspace
 from reap_hub.progress import Progress, Step
 from reap_hub.report.layers import LayerReport
 from reap_hub.report.report import RUN_FILES, Report
@@ -63,7 +62,7 @@ def verify(
             kept = _check_report(model, report)
             _check_headers(model, pruned, report.pruned.experts, kept)
             patched = model.config_files(report.pruned.experts, kept)
-            _check_files(checkpoint, files, patched, all_copied=claimed.hub_id is not None)
+            _check_files(original, files, patched, all_copied=claimed.hub_id is not None)
             _check_tensors(model, pruned, report, progress)
     return report
 
@@ -102,11 +101,12 @@ def _describe(info: TensorInfo | None) -> str:
 
 
 def _check_files(
-    checkpoint: Checkpoint, pruned: Source, patched: Mapping[str, bytes], *, all_copied: bool
+    original: Workspace, pruned: Source, patched: Mapping[str, bytes], *, all_copied: bool
 ) -> None:
     """Of a source that was not public, only a model's own files must have come along."""
+    checkpoint = original.checkpoint
     source = checkpoint.source
-    copied = sort_side_files(checkpoint).copied.keys()
+    copied = original.side_files.copied.keys()
     required = copied if all_copied else copied & model_files(source.files, checkpoint.read_small)
     own = {INDEX_FILE, *RUN_FILES, *(t.file for t in checkpoint.tensors.values())}
     for name in sorted(required | (source.files.keys() & pruned.files.keys()) - own):
